@@ -38,6 +38,7 @@ TOLERATED_EXCEPTIONS = 3  # a fit may always have this many, unless they are ove
 MAX_UNEXPLAINED = 0.1  # in a fit, the exceptions cost at most this fraction of the bits of the labels
 CONFIRMING_WORDS = 256  # a fit may be judged on only the examples up to some length, if there are this many
 CONFIRMING_SYMBOLS = 2  # that length must be at least this many symbols past the complete length
+STABLE_LENGTHS = 5  # for a fallback; counters and bounded stacks gain a state at least every second length
 HORIZON_SYMBOLS = 4  # a fit is tested up to this many symbols past the complete length or the short words
 
 
@@ -113,6 +114,8 @@ class Core:
     cover: Cover
     fits: bool  # False if even the best candidate has too many exceptions, or only memorises the words
     candidates: list[tuple[Automaton, float]]  # each with its rate of agreement on the examples
+    # Whether the candidate with the shortest description was no fit, so that a smaller one which is a fit was taken.
+    is_fallback: bool = False
 
 
 def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budget: Budget) -> Core:
@@ -135,7 +138,16 @@ def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budg
     examples = _examples(behaviour, np.concatenate(drawn), short, sink)
     best = min(candidates, key=lambda cover: (examples.description_bits(cover.automaton), cover.automaton.states))
     agreement = [(cover.automaton, examples.agreement(cover.automaton)) for cover in candidates]
-    return Core(best, _fits(best, covers, short, sink, generator(seed, "judging the core")), agreement)
+    judging = generator(seed, "judging the core")
+    if _fits(best, covers, short, sink, judging):
+        return Core(best, True, agreement)
+    # A model that breaks down past its training length errs so often there that memorising the errors saves bits.
+    for cover in reversed(candidates):
+        is_stable = covers.growth.count(cover.automaton.states) >= STABLE_LENGTHS
+        is_trivial = len(set(cover.automaton.labels) - {None}) < 2  # the model may just not have shown its states yet
+        if is_stable and not is_trivial and _fits(cover, covers, short, sink, judging):
+            return Core(cover, True, agreement, is_fallback=True)
+    return Core(best, False, agreement)
 
 
 def _examples(behaviour: Behaviour, drawn: IntArray, short: IntArray, sink: str | None) -> Examples:

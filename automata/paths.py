@@ -136,8 +136,12 @@ class PathSampler:
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
         """Draw `count` words [word, position]."""
-        words = np.zeros((count, self.length), np.int32)
-        return self._complete(words, np.zeros(count, int), np.full(count, self.start), rng)
+        return self.draw_from(np.full(count, self.start), rng)
+
+    def draw_from(self, states: NDArray, rng: np.random.Generator) -> IntArray:
+        """Draw one word [word, position] from each of the `states` [word], instead of from the start state."""
+        words = np.zeros((len(states), self.length), np.int32)
+        return self._complete(words, np.zeros(len(states), int), states.copy(), rng)
 
     def live_shares(self) -> FloatArray:
         """Return the fraction [length + 1, state] of each length's live words that end in each state."""

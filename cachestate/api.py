@@ -353,7 +353,8 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
     """Extract a model's automaton, and find out what its heads read and where it keeps the state.
 
     Args:
-        model: Anything that `load_model` converts to a `Transformer`.
+        model: Anything that `load_model` takes, or its result. A `BlackBox`, or a model with a `task` in text, gets
+            only the analyses that run words: the automaton, the failures, and the replacement of caches.
         expect: As for `extract`. The counterexample and the rates of agreement then compare the model with this
             machine, and not with the extracted one.
         schedule: As for `extract`.
@@ -362,7 +363,7 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
         An object with the extraction as `result`, the numbers as `report`, and `save(path)` to write an HTML page.
 
     Raises:
-        Error: If the model cannot be converted, or as for `extract`.
+        Error: As for `extract`.
 
     Example:
         >>> import cachestate as cs

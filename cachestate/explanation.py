@@ -9,7 +9,7 @@ probabilities.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -17,16 +17,20 @@ from typing import Any
 
 from cachestate.automata.formats import PICTURES
 from cachestate.automata.machine import Weighted
+from cachestate.backends.backend import Backend
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.beliefs import BeliefGeometry, probe_beliefs
-from cachestate.interpret.explain_page import explain_page
+from cachestate.interpret.explain_page import Overview, explain_page
 from cachestate.interpret.findings import EMPTY_REPORT, AnalysisInputs, Comparison, analyse
 from cachestate.interpret.probes import untrained_twin
 from cachestate.interpret.process_page import process_page
 from cachestate.models.transformer import Transformer
+from cachestate.pipeline.claims import claim_of
 from cachestate.pipeline.diagnosis import LOW_RANK
 from cachestate.pipeline.learning import learn_weighted
+from cachestate.pipeline.model_run import AnyModel
 from cachestate.pipeline.run import Run
+from cachestate.pipeline.statement import about_failures, about_fit
 from cachestate.result import Result
 from cachestate.util.budget import WORK_PER_SECOND, Budget, OutOfTime, generator, why_out_of_time
 from cachestate.util.errors import LimitError, as_flags, warn
@@ -67,10 +71,10 @@ class Explanation:
     def report(self) -> dict[str, Any]:
         """The extraction's report and the findings of the analyses, as JSON data.
 
-        The findings include `summaries` (a formula for what each head reads), `probes` (linear probes for the state),
-        `swap` (the effect of swapping key-value caches between words), `wrong_word` (activation patching on a
-        counterexample) and `beliefs` (linear probes for the beliefs). `left_out` says what could not be measured.
-        docs/reference.md lists all the keys.
+        The findings include `mechanism` (how the model computes its state, in words), `replacement` (whether prefixes
+        of one state have interchangeable caches), `summaries` (a formula for what each head reads), `probes` (linear
+        probes for the state) and `wrong_word` (activation patching on a counterexample). `left_out` says what could not
+        be measured. docs/reference.md lists all the keys.
         """
         report = self.result.report | json.loads(json.dumps(self._findings))
         return report | {"capped": report["capped"] or self._capped}
@@ -91,10 +95,9 @@ class Explanation:
 
 
 @evaluating()
-def explain_run(name: str, model: Transformer, run: Run, result: Result, budget: Budget) -> Explanation:
+def explain_run(name: str, model: AnyModel, run: Run, result: Result, budget: Budget) -> Explanation:
     """Run the analyses on a finished extraction. `name` is the page's name for the model."""
-    learned, backend = run.learned, run.backend.exact  # the weights in float64
-    assert isinstance(backend, ReferenceBackend)
+    learned, backend = run.learned, run.backend.exact  # the weights in float64, if they were converted
     singular_values, geometry, left_out = _beliefs(model, backend, run, budget.part(BELIEFS_SHARE))
     beliefs = {"beliefs": geometry.report if geometry else None}
     if learned.fitted is None or learned.observations is None:  # the machine was learned from probabilities
@@ -104,25 +107,36 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
     # the learned one (`run.extracted`).
     checked = run.main_by_labels
     assert checked.hypothesis is not None
-    is_expected = checked is not run.extracted
-    comparison = Comparison(checked.hypothesis.automaton, checked.result, is_expected, checked.task)
+    expected = next((machine for machine, own in run.expected if own is checked), None)
+    comparison = Comparison(checked.hypothesis.automaton, checked.result, expected is not None, checked.task)
     # `cover` is the smallest automaton for the observations. If they leave its transitions undetermined (not
     # `moves_fixed`) although they reach the maximum length, then it only memorises the observed words.
     only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == backend.task.max_length
-    fits = result.fits and not only_lists_words  # whether a small automaton explains the model
-    studied = AnalysisInputs(
-        model, backend, learned.observations, result.automaton, fits, comparison, run.options.length_limit
+    inputs = AnalysisInputs(
+        model=model,
+        backend=backend,
+        definitive=run.backend.definitive,
+        observations=learned.observations,
+        automaton=result.automaton,
+        fits=result.fits and not only_lists_words,
+        hypothesis=comparison,
+        asked_length=run.options.length_limit,
     )
-    findings = analyse(studied, run.schedule, run.options.seed, budget)
-    findings = replace(
-        findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}
+    findings = analyse(inputs, run.schedule, run.options.seed, budget)
+    findings.report |= beliefs | {"left_out": left_out + findings.report["left_out"]}
+    computes = about_fit(claim_of(run, run.extracted), result.automaton.states, result.fits)
+    if expected is not None and result.expect is not None and result.expect.isomorphic:
+        computes += f" That automaton is {expected.name}."
+    claim = claim_of(run, checked, expected)
+    fails = about_failures(claim, "the automaton" if expected is None else expected.name)
+    overview = Overview(name, computes, fails, result.statement, claim.input_text)
+    return Explanation(
+        result, findings.report, partial(explain_page, overview, inputs, findings, geometry), budget.capped
     )
-    page = partial(explain_page, name, result.statement, studied, findings, geometry)
-    return Explanation(result, findings.report, page, budget.capped)
 
 
 def _beliefs(
-    model: Transformer, backend: ReferenceBackend, run: Run, budget: Budget
+    model: AnyModel, backend: Backend, run: Run, budget: Budget
 ) -> tuple[list[float], BeliefGeometry | None, list[str]]:
     """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if it is left out.
 
@@ -139,6 +153,8 @@ def _beliefs(
             learning = budget.within(work=run.schedule.seconds * WORK_PER_SECOND)
             learned = learn_weighted(backend, options, run.schedule, learning)
         values = learned.spectrum.values.tolist() if learned.spectrum else []
+        if not isinstance(backend, ReferenceBackend) or not isinstance(model, Transformer):
+            return values, None, ["Beliefs are left out: they need weights that cachestate can convert."]
         if not isinstance(learned.machine, Weighted) or not backend.has_cache:
             return values, None, ["Beliefs are left out: they take a causal model whose probabilities have a low rank."]
         twin = untrained_twin(model, options.seed, backend.device)  # the control: the same architecture, untrained

@@ -36,11 +36,12 @@ class Fitted:
     # For each candidate for the core: its number of "states", the "exact_length" up to which it gives every word the
     # model's label, and its rate of "agreement" on sampled words.
     candidates: list[dict[str, Any]]
+    is_fallback: bool = False  # whether the core holds only on short words, so that longer ones may show a larger one
 
     @property
     def is_settled(self) -> bool:
         """Whether observing more words would be unlikely to give a different automaton."""
-        return self.fit == "core" and self.explains and self.cover.moves_fixed
+        return self.fit == "core" and self.explains and self.cover.moves_fixed and not self.is_fallback
 
 
 def fit_automaton(backend: Backend, observations: Observations, options: Options, budget: Budget) -> Fitted:
@@ -71,7 +72,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
         for machine, agreement in core.candidates
     ]
     machine = core.cover.automaton
-    return Fitted("core", task.with_user_labels(machine), machine, core.cover, core.fits, candidates)
+    return Fitted("core", task.with_user_labels(machine), machine, core.cover, core.fits, candidates, core.is_fallback)
 
 
 def _refine_core(backend: Backend, observations: Observations, core: Core, options: Options, budget: Budget) -> Core:
@@ -85,7 +86,7 @@ def _refine_core(backend: Backend, observations: Observations, core: Core, optio
 
     exact_backend = backend.exact
     old, sink = core.cover.automaton, exact_backend.task.sink
-    if budget.is_spent() or not (core.fits or matches_observations(old)):
+    if budget.is_spent() or core.is_fallback or not (core.fits or matches_observations(old)):
         return core
     rng = generator(options.seed, "growing the core")
     length = exact_backend.affordable_length(observations.length)

@@ -222,7 +222,7 @@ def test_bad_functions(refused, script, body, cause):
     assert cause in refused("extract", script(body), "--out", "a.json") and not Path("a.json").exists()
 
 
-@pytest.mark.parametrize("command", ["extract --certify", "extract --certificate c", "explain --out p.html", "check c"])
+@pytest.mark.parametrize("command", ["extract --certify", "extract --certificate c", "check c"])
 def test_what_needs_weights_says_how_to_get_them(refused, script, command):
     name, *rest = command.split()
     assert "from_weights" in refused(name, script(GOOD), *rest)

@@ -29,10 +29,10 @@ def reasons(found):
     return {row["length"]: row["reason"] for row in found["certification"]["lengths"][1:] if row["status"] == "open"}
 
 
-def test_the_readme_proves_its_two_block_model(run):
+def test_the_guide_proves_its_two_block_model(run):
     code, out, _ = run("extract", EXAMPLE, "--expect", "zoo:even_pairs", "--certificate", "proof.json")
     assert code == 0 and "the whole range" in out and "by bounding the logits" in out
-    assert out.splitlines()[-1] in (EXAMPLE.parent.parent / "README.md").read_text()
+    assert out.splitlines()[-1] in (EXAMPLE.parent.parent / "docs" / "guide.md").read_text()
     assert json.loads(Path("proof.json").read_text())["version"] == 3
     assert run("check", EXAMPLE, "proof.json")[0] == 0
 

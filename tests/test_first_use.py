@@ -14,7 +14,7 @@ import cachestate as cs
 from cachestate.extractor.probabilistic.corpus import Corpus
 from cachestate.util import clock
 
-README = (Path(__file__).parent.parent / "README.md").read_text()
+GUIDE = (Path(__file__).parent.parent / "docs" / "guide.md").read_text()
 COMPILED = Path(__file__).parent / "data" / "model-v1.pt"
 NO_11 = cs.Weighted("01", [1, 0], [[[0.5, 0], [1, 0]], [[0, 0.5], [0, 0]]], [1, 1])
 
@@ -26,9 +26,9 @@ def notices(job):
     return [own for own in caught if own.category is cs.Notice]
 
 
-def test_the_readmes_language_model(tmp_path, monkeypatch):
+def test_the_guides_language_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = next(block for block in re.findall(r"```python\n(.*?)```", README, re.DOTALL) if "support" in block)
+    code = next(block for block in re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL) if "support" in block)
     figure, language = code.splitlines()
     names = {"cs": cs, "model": exact_model(NO_11, 8)}
     exec(figure, names)

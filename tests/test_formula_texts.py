@@ -29,10 +29,14 @@ def marked(text, word):
     """The positions, from 1, that a phrase such as "a or b" or "positions where X is 1" picks out."""
     symbols, _, condition = bare(text).partition(" where ")
     places = [
-        place for place, own in enumerate(word, 1) if symbols.startswith("position") or own in symbols.split(" or ")
+        place
+        for place, own in enumerate(word, 1)
+        if symbols.startswith("position") or f'"{own}"' in symbols.split(" or ")
     ]
     for what, values in splits(condition, " is ")[:1]:
-        places = [place for place in places if str(value_of(what, word[:place])) in values.split(" or ")]
+        places = [
+            place for place in places if str(value_of(what, word[:place])) in values.replace('"', "").split(" or ")
+        ]
     return places
 
 
@@ -44,7 +48,7 @@ def value_of(text, word):
     for separator, sign in (" less ", -1), (" plus ", 1):
         for one, other in splits(text, separator)[:1]:
             return value_of(one, word) + sign * value_of(other, word)
-    if found := re.fullmatch(r"(the symbol|\(.*\)) (\d+) positions? back", text):
+    if found := re.fullmatch(r"(the symbol|\(.*\)) from (\d+) positions? back", text):
         return value_of(found[1], word[: max(len(word) - int(found[2]), 0)])
     if found := re.fullmatch(r"the symbol(?: at position (\d+))?", text):
         place = int(found[1] or len(word))

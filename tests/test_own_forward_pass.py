@@ -8,6 +8,7 @@ import torch
 from makers import untrained
 from oracles import words_up_to
 from quirks import VOCAB, Net, library_model, outcome, planted
+from schedules import NO_PROBES
 from test_black_box import NAMES, parity
 
 import cachestate as cs
@@ -71,9 +72,10 @@ def test_a_conversion_is_checked_on_the_tasks_own_tokens(recwarn):
         "conversion_error": pytest.approx(2, 1e-4),
     }
     assert not [warning for warning in said if "rounding" in str(warning.message) or "float64" in str(warning.message)]
-    for job, options in (cs.extract, {"certify": True}), (cs.explain, {}):
-        with pytest.raises(cs.Error, match="conversion is rejected"):
-            job(model, **TASK, **options)
+    with pytest.raises(cs.Error, match="conversion is rejected"):
+        cs.extract(model, **TASK, certify=True)
+    with pytest.warns(cs.Notice, match="black box"):
+        assert not cs.explain(model, **TASK, schedule=NO_PROBES).report["summaries"]
     assert cs.extract(model, **TASK | {"prompt": ["t7"]}).report["model"]["kind"] != "black box"
 
 

@@ -1,5 +1,6 @@
 """`repair` and `train --certify`, judged by running every word through the model that comes back."""
 
+import itertools
 import json
 import signal
 from dataclasses import replace
@@ -198,3 +199,17 @@ def test_train_certify(run):
     )
     assert code == 0 and "weights:     moved" in out and {path.name for path in files()} == {"m.pt", "c.json"}
     assert is_right(cs.load_model("m.pt"), 8, lambda word: "0" not in word) and run("check", "m.pt", "c.json")[0] == 0
+
+
+def test_the_auxiliary_loss_teaches_the_previous_token_to_the_first_block():
+    from sklearn.linear_model import LogisticRegression
+
+    def probe_accuracy(auxiliary_loss):
+        shape = {"max_length": 8, "width": 16, "heads": 2, "steps": 150}
+        network = network_of(cs.train("zoo:even_pairs", auxiliary_loss=auxiliary_loss, **shape))
+        tokens, residuals = torch.tensor([[0, *word] for word in itertools.product((1, 2), repeat=8)]), []
+        network.run(tokens, residuals=residuals)
+        inputs, previous = residuals[1][:, 3:].flatten(0, 1).numpy(), tokens[:, 2:-1].flatten().numpy()
+        return LogisticRegression(max_iter=1000).fit(inputs, previous).score(inputs, previous)
+
+    assert probe_accuracy(False) < 0.8 and probe_accuracy(True) > 0.99

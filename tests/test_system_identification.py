@@ -6,7 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from browser import check_every_plot, check_the_dark_theme, needs_chromium, opened
+from browser import (
+    DESKTOP,
+    PHONE,
+    check_every_plot,
+    check_scrolling_is_shown,
+    check_the_dark_theme,
+    needs_chromium,
+    opened,
+)
 
 import cachestate as cs
 
@@ -47,6 +55,12 @@ def test_the_shipped_model_in_the_browser(tmp_path):
     from episodes import Episodes, bayes_predictions
 
     study(tmp_path, "analyse", "--episodes", 256, "--out", "page.html", "--report", "r.json")
+    for width in DESKTOP, PHONE:
+        with opened(tmp_path / "page.html", width) as page:
+            text = page.inner_text("main")
+            assert "over 256 episodes" in text and "over 64 other pairs" in text and "below 0 or above 1" in text
+            assert page.locator("#matrices th").all_inner_texts() == ["x1", "x2", "u", "next x1", "next x2"] * 3
+            check_scrolling_is_shown(page)
     assert json.loads((tmp_path / "r.json").read_text())["mean_ratio"]["value"] < 1.59
     assert (STUDY / "weights.pt").stat().st_size < 2e6
     with opened(tmp_path / "page.html", width=360) as page:

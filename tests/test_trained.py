@@ -155,3 +155,17 @@ def test_the_nanogpt_ring_has_six_states_and_one_flaw():
     assert result.automaton == cs.load_automaton("zoo:ring")
     assert (result.exact_length, "".join(result.counterexample)) == (8, "102020202")
     assert result.agreement[0].share == pytest.approx(1 - 3**-9)
+
+
+@pytest.mark.parametrize("breaks_at", [9, 11])
+def test_a_model_that_breaks_down_past_its_training_length_keeps_its_small_automaton(breaks_at):
+    def no_00_until_it_breaks(ids):
+        is_zero = ids == 0
+        has_00 = torch.nn.functional.pad(is_zero[:, 1:] & is_zero[:, :-1], (1, 0)).cumsum(1) > 0
+        places = torch.arange(ids.shape[1])
+        noise = (ids * (places**3 % 17)).cumsum(1) % 7 == 0
+        return 1.0 - 2 * (has_00 ^ (noise & (places >= breaks_at)))
+
+    result = cs.extract(no_00_until_it_breaks, vocab=["0", "1", "<bos>"], max_length=16)
+    assert result.fits and result.automaton.isomorphic(cs.load_automaton("regex:(1|01)*0?").minimal())
+    assert result.exact_length == breaks_at - 1 and max(row["states"] for row in result.candidates) > 50

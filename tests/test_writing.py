@@ -24,9 +24,11 @@ COMMANDS = {
     "extract": ("m.pt", *RESULTS),
     "verify": ("source.json", "--model", "m.pt", "--out", "a.dot", "--report", "r.json"),
     "explain": ("m.pt", "--out", "page.html", "--report", "r.json"),
+    "evaluate": ("m.pt", "--expect", "source.json", "--failures", "f.jsonl", *RESULTS[4:]),
     "compile": ("source.json", "--max-length", 3, "--out", "new.pt"),
     "convert": ("source.json", "--out", "a.dot", "--out", "a.tex"),
     "train": ("source.json", *TINY, "--keep-every", 2, "--out", "new.pt"),
+    "train --certify": ("regex:[01]*", *TINY, "--certify", "--out", "new.pt", *RESULTS[4:8]),
     "repair": ("m.pt", "--expect", "source.json", "--out", "new.pt", "--report", "r.json", "--certificate", "c.json"),
     "sweep": ("m.pt", "--workers", 0, "--out", "t.csv", "--plot", "p.svg"),
 }
@@ -49,11 +51,13 @@ def inputs(run):
 @pytest.mark.parametrize(("fault", "code"), [(OSError(errno.ENOSPC, "No space left"), 2), (KeyboardInterrupt(), 130)])
 def test_a_fault_at_each_write(run, inputs, monkeypatch, command, fault, code):
     """The folder is also looked at in the middle of each write, which is what a kill would leave."""
-    assert run(command, *COMMANDS[command], schedule=NO_PROBES)[0] == 0
+    arguments = *command.split()[:1], *COMMANDS[command]
+    assert run(*arguments, schedule=NO_PROBES)[0] == 0
     whole = files()
 
     def check():
-        assert all(content in (inputs.get(name), whole[name]) for name, content in files().items())
+        results = {name: content for name, content in files().items() if not name.endswith(".resume")}
+        assert all(content in (inputs.get(name), whole[name]) for name, content in results.items())
         assert all(files()[name] == inputs[name] for name in ("m.pt", "source.json"))
 
     for failing in count():
@@ -68,7 +72,7 @@ def test_a_fault_at_each_write(run, inputs, monkeypatch, command, fault, code):
                 raise fault
 
         monkeypatch.setattr(os, "fsync", cut)
-        found, _, err = run(command, *COMMANDS[command], schedule=NO_PROBES)
+        found, _, err = run(*arguments, schedule=NO_PROBES)
         check()
         assert not list(Path().glob(".cachestate*"))
         if next(writes) <= failing:
@@ -77,9 +81,10 @@ def test_a_fault_at_each_write(run, inputs, monkeypatch, command, fault, code):
     assert found == 0 and failing >= sum(inputs.get(name) != content for name, content in whole.items())
 
 
-def test_a_real_kill_in_the_middle_of_a_write(inputs):
+@pytest.mark.parametrize("command", ["convert", "evaluate", "repair"])
+def test_a_real_kill_in_the_middle_of_a_write(inputs, command):
     script = "import os, cachestate.cli as cli; os.fsync = lambda _: os.kill(os.getpid(), 9); cli.program()"
-    assert subprocess.run([sys.executable, "-c", script, "convert", *COMMANDS["convert"]]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", script, command, *COMMANDS[command]]).returncode == -9
     assert files() == inputs
 
 
@@ -94,6 +99,8 @@ def test_a_real_kill_in_the_middle_of_a_write(inputs):
         ("extract", "folder/model.safetensors", "--out", "folder/tokenizer.json"),
         ("extract", "m.pt", "--out", "x.json", "--report", "./x.json"),
         ("explain", "m.pt", "--out", "x", "--report", "x"),
+        ("evaluate", "m.pt", "--expect", "source.json", "--failures", "source.json"),
+        ("repair", "m.pt", "--expect", "source.json", "--out", "m.pt"),
         ("convert", "source.json", "--out", "source.json"),
         ("compile", "source.json", "--out", "source.json"),
         ("train", "source.json", "--out", "source.json"),

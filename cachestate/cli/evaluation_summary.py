@@ -73,7 +73,8 @@ def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, mo
         # The baseline is the accuracy (`constant`) of always giving the best single answer (`constant_label`).
         answer = claim.as_typed(row.constant_label or "nothing")
         about = "about " * (row.words is None)  # the accuracy is then proved, but this is still from a sample
-        constant = f"{about}{percentage(round(row.constant or 0, 3))} (always {answer})"
+        baseline = row.constant or 0
+        constant = f"{about}{percentage(baseline if baseline > 0.999 else round(baseline, 3))} (always {answer})"
         rows.append([str(row.length), share, interval(row) if row.samples else "", constant, words])
     return columns(rows if any(row[2] for row in rows[1:]) else [row[:2] + row[3:] for row in rows])
 

@@ -45,7 +45,7 @@ VALUES_PAST_RANK, VALUES_WITHOUT_RANK = 3, 12  # singular values shown after the
 ANSWERS = {
     "agrees": "the model agrees with {}",
     "differs": "the model differs from {}",
-    "unsettled": "the model is not settled against {}",
+    "unsettled": "no difference from {} was found, but the comparison is incomplete",
 }
 METHODS = {
     "cascade": "proved from the weights, by merging equal caches",
@@ -154,7 +154,7 @@ def _what_is_right(run: Run, claim: Claim) -> str:
     """Say on which words the model is known to agree, and how that was established."""
     check, proof = claim.result, claim.result.proof
     if claim.agreeing_words is None:
-        return "at no length on every word"
+        return "at no length is every word known to agree"
     if claim.tolerance is not None:  # probabilities were compared
         return f"on {claim.agreeing_words} (within {claim.tolerance:g} in total variation)"
     if proof is not None and check.certified_length >= check.exact_length:

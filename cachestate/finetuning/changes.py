@@ -61,6 +61,8 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
 
     # The old and the new network with all their outputs. Those above have only the outputs that labels are read from.
     whole = [Network.from_weights(tuner.config, tuner.parameters.weights(values), torch.float32) for values in both]
+    if len(whole[0].output.bias) == 1:  # a lone logit is read by its sign, which is to compare it with an output of 0
+        whole = [network.with_outputs([0, 1]) for network in whole]
     positions = tuner.task.encoding.token_count(tuner.length)
     count = int(np.clip(MAX_COMPARED / positions / len(whole[0].output.bias), 1, OTHER_INPUTS))
     tokens = torch.from_numpy(rng.integers(len(whole[0].tokens), size=(count, positions)))  # from the whole vocabulary

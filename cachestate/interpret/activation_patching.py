@@ -39,25 +39,26 @@ MAX_LISTED = 24  # the most entries that are reported as correcting the label by
 
 def patch_activations(
     backend: ReferenceBackend, automaton: Automaton, word: Word, budget: Budget
-) -> dict[str, Any] | None:
+) -> dict[str, Any] | str:
     """Find a minimal set of cache entries whose patching gives `word` the automaton's label.
 
     Returns:
         The value of the "wrong_word" key in the JSON report. In it, "nearest" is the source, "changed" the positions at
         which the source differs from `word`, "mended_by" the minimal set, and "alone" the entries that suffice singly.
-        Positions count from 1. None if no source was found, or if the caches differ in no entries or in too many.
+        Positions count from 1. If patching is not possible, the result is a sentence that says why.
 
     Raises:
         OutOfTime: If the budget's time runs out.
     """
     wrong, label = ints(symbol_numbers(backend.task.alphabet, word)), automaton.label(word)
-    if (source := _nearest_source(backend, automaton, wrong, budget)) is None:
-        return None
+    source, tried = _nearest_source(backend, automaton, wrong, budget)
+    if source is None:
+        return _about_no_source(len(word), tried)
     patcher = _Patcher(backend, wrong, source, str(label), budget)
     entries = patcher.entries
     # `row_work` is the work of one patched run: one new token, in a context of that length.
     if not 0 < len(entries) <= min(MAX_ENTRIES, WORK / backend.cost.row_work(1, len(wrong))):
-        return None
+        return f"The nearest word that is right differs in {len(entries):,} cache entries, so none were patched."
     margins = patcher.margins(entries[:, None] == entries)  # with each entry patched alone
     needed = _minimal_patch(patcher, entries, margins)
     reading = backend.task.readout.read(backend.word_logits(wrong[None]))  # has `label`, an index into `names`
@@ -72,6 +73,17 @@ def patch_activations(
             patcher.describe(entries[n]) for n in np.argsort(-margins, kind="stable")[:MAX_LISTED] if margins[n] > 0
         ],
     }
+
+
+def _about_no_source(length: int, tried: int) -> str:
+    """Say what it means that none of the `tried` neighbours of a counterexample of that length is labelled rightly."""
+    similar = "of the same length and last symbol that should get the same label"
+    if not tried:
+        return f"There is no other word {similar}, so no cache can be patched in."
+    wrong = f"the other word{'s' * (tried > 1)} {similar} ({tried:,} tried) {'are' if tried > 1 else 'is'} wrong too"
+    if tried < MIN_NEIGHBOURS:
+        return f"No cache can be patched in, since {wrong}."
+    return f"The flaw is at position {length}, and no earlier symbol is seen to cause it: {wrong}."
 
 
 def _neighbours(delta: IntArray, word: IntArray, ends: BoolArray) -> Iterator[Callable[[int], IntArray]]:
@@ -106,22 +118,25 @@ def _first_words(delta: IntArray, word: IntArray, feasible: BoolArray, limit: in
     return words
 
 
-def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
-    """Return the source word, or None if none is found. Ties in distance go to the largest margin."""
+def _nearest_source(
+    backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget
+) -> tuple[IntArray | None, int]:
+    """Return the source word or None, and the number of words tried. Ties in distance go to the largest margin."""
     task, label = backend.task, str(automaton.label(backend.task.decode(word)))
     # [state] whether it has that label (index 0 in the list) and is not the rejecting sink, labelled `user_sink`
     has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.user_sink)
     affordable = WORK / backend.words_work(BATCH, len(word)) * BATCH
-    remaining = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS))
+    limit, tried = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS)), 0
     for first_words in _neighbours(ints(automaton.delta), word, has_label):
         budget.check_time()
-        near = first_words(max(remaining // 2, MIN_NEIGHBOURS))
+        near = first_words(max((limit - tried) // 2, MIN_NEIGHBOURS))
         margins = _signed_margins(backend, backend.word_logits(near), label)
+        tried += len(near)
         if margins.max() > 0:
-            return near[margins.argmax()]
-        if (remaining := remaining - len(near)) <= 0:
+            return near[margins.argmax()], tried
+        if tried >= limit:
             break
-    return None
+    return None, tried
 
 
 def _signed_margins(backend: ReferenceBackend, logits: torch.Tensor, label: str) -> np.ndarray:

@@ -15,7 +15,7 @@ from cachestate.util.arrays import FloatArray
 
 MAX_DOTS = 12_000  # in each of the three plots
 SHADES = 7  # levels of each of red, green and blue; few, since the page needs one element for each distinct colour
-DARKEST, BRIGHTEST = 40, 225  # out of 255, so that every dot is visible on both white and black
+DARKEST, BRIGHTEST = 15, 225  # out of 255; the page mixes in the colour of its text, to suit a light or a dark theme
 TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])  # the corners of the probability simplex over three states
 
 

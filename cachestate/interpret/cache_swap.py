@@ -10,10 +10,12 @@ rejecting sink are used. The task's `user_sink` is the label that marks this sin
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.automata.machine import Automaton
@@ -39,12 +41,16 @@ def swap_cache(
 ) -> Cache:
     """Return a copy of one key-value cache, with some of its entries taken from another (activation patching).
 
-    An entry is replaced if its block, its head and its position are all selected. Negative indices count from the end.
-    Neither cache is changed.
+    An entry is replaced if its block, its head and its position are all selected. Neither cache is changed, and each
+    entry keeps the position encoding with which it was computed.
+
+    The two prefixes may differ in length. Without `positions`, a selected head then gets all of the donor's entries and
+    keeps none of its own, and the next symbol comes after the last entry that is left. So with nothing selected, the
+    result is the donor's cache. A negative position counts from the end of each cache.
 
     Args:
         own: The cache to patch, from `Transformer.cache` or `Transformer.step`.
-        donor: The cache to take keys and values from. It must come from the same model, and a prefix of equal length.
+        donor: The cache to take keys and values from. It must come from the same model.
         blocks: The blocks to patch. By default, all.
         heads: The key-value heads to patch in each of those blocks. By default, all.
         positions: The token positions to patch, counted from 0 and including the model's prompt. By default, all.
@@ -53,7 +59,7 @@ def swap_cache(
         The patched cache, which `Transformer.step` can continue.
 
     Raises:
-        Error: If the two caches differ in shape, or if a block, head or position is out of range.
+        Error: If the caches come from different models, or if a block, head or position is out of range in either.
 
     Example:
         >>> import cachestate as cs
@@ -62,29 +68,50 @@ def swap_cache(
         >>> patched = cs.swap_cache(own, donor, positions=[2])  # the second symbol, since the prompt is at 0
         >>> [model.config["outputs"][model.step(cache, "0")[0].argmax()] for cache in (own, patched)]
         ['accept', 'reject']
+        >>> cs.swap_cache(own, model.cache("1")).length
+        2
     """
-    if [keys.shape for keys in own.keys] != [keys.shape for keys in donor.keys]:
-        raise Error("the two caches must come from one model, and from prefixes of one length")
-    chosen = [None if part is None else list(part) for part in (blocks, heads, positions)]
+    if [(keys.shape[:2], keys.shape[3]) for keys in own.keys] != [
+        (keys.shape[:2], keys.shape[3]) for keys in donor.keys
+    ]:
+        raise Error("the two caches must come from one model")
+    size = max(own.length, donor.length)
+    at, source = torch.ones(size, dtype=torch.bool), torch.arange(size)  # [position] is it patched, and from where
+    if positions is not None:
+        chosen, at = _checked(positions, min(own.length, donor.length), "positions"), ~at
+        targets = [position % own.length for position in chosen]
+        at[targets], source[targets] = True, torch.tensor([position % donor.length for position in chosen]).long()
+    heads, masks = None if heads is None else list(heads), [torch.zeros(k.shape[1], size).bool() for k in own.keys]
+    for mask in (masks[block] for block in _checked(blocks, len(masks), "blocks")):  # [kv_head, position]
+        mask[_checked(heads, len(mask), "heads")] = at
 
-    def mask(axis: int, size: int) -> Tensor:
-        if not all(-size <= index < size for index in chosen[axis] or ()):
-            raise Error(
-                f"the cache has {size} {('blocks', 'heads', 'positions')[axis]}, so {chosen[axis]} is out of range"
-            )
-        picked = torch.zeros(size, dtype=torch.bool)
-        picked[slice(None) if chosen[axis] is None else chosen[axis]] = True
-        return picked
+    def mixed(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> list[Tensor]:
+        """Combine two tensors [..., kv_head, position, coordinate] of each block, padded with zeros to one length."""
+        pairs = ([F.pad(one, (0, 0, 0, size - one.shape[-2])) for one in pair] for pair in zip(ours, theirs))
+        return [b[..., source, :].where(mask[..., None].to(a.device), a) for mask, (a, b) in zip(masks, pairs)]
 
-    def mixed(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(
-            torch.where((mask(1, a.shape[1])[:, None] & mask(2, own.length))[..., None].to(a.device), b, a)
-            if swapped
-            else a
-            for a, b, swapped in zip(ours, theirs, mask(0, len(ours)))
-        )
+    present = [part[..., 0] for part in mixed(_present(own), _present(donor))]
+    length = max((int(part.nonzero()[:, 1].max()) + 1 for part in present if part.any()), default=donor.length)
+    missing = tuple(~part[:, :length] for part in present)
+    whole = Cache(tuple(mixed(own.keys, donor.keys)), tuple(mixed(own.values, donor.values)), size)
+    cut = whole.map(lambda tensor: tensor[:, :, :length], length)
+    return replace(cut, missing=missing) if any(part.any() for part in missing) else cut
 
-    return Cache(mixed(own.keys, donor.keys), mixed(own.values, donor.values), own.length)
+
+def _checked(indices: Iterable[int] | None, size: int, name: str) -> list[int]:
+    """Return the indices, or all `size` of them for None. Raise an `Error` if one is out of range."""
+    chosen = list(range(size) if indices is None else indices)
+    if not all(-size <= index < size for index in chosen):
+        raise Error(f"the cache has {size} {name}, so {chosen} is out of range")
+    return chosen
+
+
+def _present(cache: Cache) -> list[Tensor]:
+    """Return, for each block, where the cache has an entry [kv_head, position, 1]."""
+    missing = cache.missing or [
+        torch.zeros(keys.shape[1:3], dtype=torch.bool, device=keys.device) for keys in cache.keys
+    ]
+    return [~part[..., None] for part in missing]
 
 
 def swap_residual(blocks: Sequence[Block], own: Cache, vector: Tensor, layer: int) -> Cache:
@@ -102,7 +129,8 @@ def swap_table(
 ) -> list[dict[str, Any]]:
     """Patch each part of the cache in turn, and measure how often the labels then follow the source prefix.
 
-    Only those positions of the continuation count at which the unpatched model labels the two prefixes differently.
+    Only those positions of the continuation count up to which it is legal after both prefixes, and at which the
+    unpatched model labels the two differently.
 
     Returns:
         A row of the JSON report for each part, with the fraction of those positions that get the source's label, and
@@ -123,10 +151,10 @@ def swap_table(
     words, sources = (PathSampler(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
     sources[:, length:] = words[:, length:]
     states, source_states = states_along(automaton, words), states_along(automaton, sources)
-    # Keep the pairs whose prefixes end in different states, with the source's outside the sink.
-    rows = (
-        (states[:, length] != source_states[:, length]) & live_states(automaton, sink)[source_states[:, length]]
-    ).nonzero()[0][:count]
+    # [pair, position] whether the continuation has kept both words out of the sink so far
+    live = live_states(automaton, sink)
+    is_legal = live[states[:, length + 1 :]] & live[source_states[:, length + 1 :]]
+    rows = ((states[:, length] != source_states[:, length]) & is_legal[:, 0]).nonzero()[0][:count]
     if not len(rows):
         return []
     residuals: list[Tensor] = []  # `run` appends the source's residual stream before each block
@@ -144,7 +172,7 @@ def swap_table(
         return table.numbers(backend.task.readout.read(logits.flatten(0, 1))).reshape(len(rows), ahead)
 
     source_labels = labels(source_cache)
-    differs = source_labels != labels(original_cache)
+    differs = (source_labels != labels(original_cache)) & is_legal[rows]
 
     def row(what: str, cache: Cache, **where: Any) -> dict[str, Any]:
         """Return a report row, with the share of the positions in `differs` that get the source's label."""

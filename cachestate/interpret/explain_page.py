@@ -13,24 +13,27 @@ outputs above a threshold, and a `Distribution` readout gives the nearest of a f
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import format_word
 from cachestate.automata.paths import live_states
 from cachestate.automata.set_labels import format_set
+from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.belief_views import belief_views
 from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.interpret.findings import AnalysisInputs, Findings
+from cachestate.interpret.head_formulas.analysis import HeadAnalysis
 from cachestate.interpret.head_formulas.evaluation import pack_terms
-from cachestate.interpret.head_formulas.summary import Summary
+from cachestate.interpret.head_formulas.summary import head_name
 from cachestate.interpret.head_formulas.terms import Tabled
 from cachestate.interpret.page import diagram_of, packed_network, render
 from cachestate.interpret.sample import Sample, residuals
-from cachestate.interpret.sentences import ablation_sentence, state_location_sentence
+from cachestate.interpret.sentences import ablation_sentence, joined, replacement_sentence, state_location_sentence
 from cachestate.tasks.readout import Distribution, Support
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
@@ -38,17 +41,28 @@ from cachestate.util.arrays import ints
 MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256  # limits on the model and the words that run in the browser
 MAX_TRANSITIONS = 500_000  # in the summaries' transition tables, which then take a few megabytes of JSON
 MEAN_WORDS, MEAN_LOGITS = 200, 1_000_000  # limits on the sample for each state's mean distribution
+MAX_NAMED_SYMBOLS = 8  # in the first sentence
 MAX_DOTS, MAX_GROUPS = 500, 12  # dots in a scatter plot, and labels that get their own plots
 
 
+@dataclass(frozen=True)
+class Overview:
+    """The texts that the page takes from the extraction."""
+
+    name: str  # of the model
+    computes: str  # which automaton the model agrees with, and on which words
+    fails: str  # where it does not
+    statement: str  # the whole verdict, with the arithmetic in which it holds
+    input_text: str | None  # the model's whole input for the counterexample, if a task spells it as text
+
+
 def explain_page(
-    name: str, statement: str, inputs: AnalysisInputs, findings: Findings, geometry: BeliefGeometry | None
+    overview: Overview, inputs: AnalysisInputs, findings: Findings, geometry: BeliefGeometry | None
 ) -> str:
     """Return the page as HTML.
 
     Args:
-        name: The model's name.
-        statement: The sentence that states the extraction's result.
+        overview: The sentences that state the extraction's result.
         inputs: The model, its automaton, and the `hypothesis` that the model was verified against: the user's expected
             automaton if there is one, and else the extracted one.
         findings: The results of the analyses.
@@ -59,29 +73,43 @@ def explain_page(
     # Each label's next-symbol probabilities, if labels stand for distributions.
     emissions = {label: row for label, row in task.emissions.items() if label in inputs.automaton.labels} or None
     diagram, left_out = diagram_of(replace(inputs.automaton, emissions=emissions))
-    refuted = hypothesis.checked.refutation
+    refuted, length = hypothesis.checked.refutation, min(task.max_length, MAX_LIVE_LENGTH)
+    wrong_words = report["wrong_words"]
+    can_step = refuted is not None and refuted.length <= length
+    if refuted is not None and can_step:
+        first = {"word": refuted.word, "expected": refuted.automaton_label, "got": refuted.model_label}
+        wrong_words = [first, *(row for row in wrong_words if row["word"] != refuted.word)]
+    quoted = [f'"{task.as_typed(symbol)}"' for symbol in task.alphabet]
     data: dict[str, Any] = {
         "alphabet": task.alphabet,
-        "length": min(task.max_length, MAX_LIVE_LENGTH),
+        "length": length,
         "automaton": _packed_automaton(inputs.automaton, task),
         "expected": _packed_automaton(hypothesis.automaton, hypothesis.task) if hypothesis.is_expected else None,
         "agreement": [asdict(row) for row in hypothesis.checked.agreement],  # the rate at each length
-        "exact": hypothesis.checked.exact_length,  # the model agrees on every word up to this length
-        # A counterexample, if it is short enough to step through.
-        "differing": refuted.word if refuted and refuted.length <= task.max_length else None,
+        "exact": min(hypothesis.checked.exact_length, task.max_length),  # every word up to this length agrees
+        "wrongWords": wrong_words,
+        "differing": wrong_words[0]["word"] if can_step else None,  # the counterexample
         "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],  # a word near it that the model gets right
         "replaced": report["replaced"],  # the results of ablating all heads at once
+        "replacement": report["replacement"],
+        "idle": [head_name(head) for head in findings.heads.idle],
         "beliefs": belief_views(geometry) if geometry else None,
     }
-    data |= _packed_summaries(findings.summaries, left_out) | _live_model(inputs, findings, left_out)
+    data |= _packed_terms(findings.heads, left_out) | _live_model(inputs, findings, left_out)
     return render(
         "explain.html",
         data,
-        name=name,
-        answers=[statement, state_location_sentence(report)],  # the second says where the model keeps the state
+        overview=overview,
+        mechanism=findings.mechanism,
+        symbols=f"the symbols {joined(quoted)}" if 1 < len(quoted) <= MAX_NAMED_SYMBOLS else None,
+        has_weights=isinstance(inputs.backend, ReferenceBackend),
+        state_location=state_location_sentence(report),
         all_replaced=ablation_sentence(report),
+        replacement=replacement_sentence(report["replacement"]),
+        spell=lambda word: format_word([task.as_typed(symbol) for symbol in word]),
         readout=_packed_readout(task),
         report=report,
+        head_terms=_term_texts(findings.heads),
         swaps=_swap_cells(report["swap"]),
         labels=inputs.automaton.labels,
         is_dfa=inputs.automaton.is_dfa,
@@ -110,29 +138,38 @@ def _packed_readout(task: Task) -> dict[str, Any]:
     return fields
 
 
-def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict[str, Any]:
-    """Return the summaries' terms, and for each term the heads that read it.
+def _term_texts(heads: HeadAnalysis) -> list[list[str]]:
+    """Return the text of each head's terms [head][term], with the short names that the page defines."""
+    return [[heads.state_terms.text(term) for term in summary.terms] for summary in heads.summaries]
+
+
+def _packed_terms(heads: HeadAnalysis, left_out: list[str]) -> dict[str, Any]:
+    """Return the terms that decide the state, and the summaries' terms with the heads that read each.
 
     A summary that was derived from the weights, and not fitted, has one `Tabled` term: the transition table of an
     automaton whose state tells what the head reads. If those tables are too large, all terms are omitted and a note is
     added to `left_out`.
     """
-    rows = [(summary, term) for summary in summaries for term in summary.terms]
+    texts = _term_texts(heads)
+    rows = [(one, term, text) for one, own in zip(heads.summaries, texts) for term, text in zip(one.terms, own)]
     # `node.levels.target` is the table of a `Tabled` term.
-    if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TRANSITIONS:
+    if sum(term.node.levels.target.size for _, term, _ in rows if isinstance(term, Tabled)) > MAX_TRANSITIONS:
         left_out.append("The summaries' values are left out of the stepper, since their tables are too large.")
-        rows = []
-    terms, index = pack_terms(term for _, term in rows)
+        return {"terms": [], "summaries": [], "stateTerms": []}
+    terms, index = pack_terms([*(term for _, term, _ in rows), *heads.state_terms.terms])
     by_term: dict[int, dict[str, Any]] = {}
-    for summary, term in rows:
-        text = summary.text if isinstance(term, Tabled) else term.text()
-        by_term.setdefault(index[term], {"term": index[term], "text": text, "heads": []})["heads"].append(summary.name)
-    return {"terms": terms, "summaries": list(by_term.values())}
+    for summary, term, text in rows:
+        entry = {"term": index[term], "text": summary.text if isinstance(term, Tabled) else text, "heads": []}
+        by_term.setdefault(index[term], entry)["heads"].append(summary.name)
+    deciding = [{"term": index[term], "text": heads.state_terms.text(term)} for term in heads.state_terms.terms]
+    return {"terms": terms, "summaries": list(by_term.values()), "stateTerms": deciding if rows else []}
 
 
 def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str]) -> dict[str, Any]:
     """Return the weights and plots for running the model in the browser. Anything omitted is noted in `left_out`."""
     backend, sample = inputs.backend, findings.sample
+    if not isinstance(backend, ReferenceBackend):  # the findings already have a note on that
+        return {"model": None}
     task, network = backend.task, backend.network
     if sample is None or backend.cost.weights > MAX_LIVE_WEIGHTS:  # a model with no key-value cache has no sample
         left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
@@ -151,7 +188,7 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
         "hasEmpty": task.has_empty_word,  # whether the empty word has a label
         "readout": _packed_readout(task),
         "typical": _mean_distributions(inputs, sample),
-        "clouds": [] if findings.stop_reason else _scatter_plots(inputs, sample),
+        "clouds": [] if findings.stop_reason else _scatter_plots(backend, inputs.automaton, sample),
     }
 
 
@@ -171,7 +208,7 @@ def _mean_distributions(inputs: AnalysisInputs, sample: Sample) -> list[list[flo
     ]
 
 
-def _scatter_plots(inputs: AnalysisInputs, sample: Sample) -> list[dict[str, Any]]:
+def _scatter_plots(backend: ReferenceBackend, automaton: Automaton, sample: Sample) -> list[dict[str, Any]]:
     """Return PCA plots of the last block's output: one for each label that several states share, and one for all.
 
     Each plot has two views. "now" is at the end of a prefix. "later" is after one more symbol, which is chosen to lead
@@ -180,10 +217,10 @@ def _scatter_plots(inputs: AnalysisInputs, sample: Sample) -> list[dict[str, Any
     In `sample`, `label_of` [state] numbers the labels, `live` [word, position] marks the prefixes outside the rejecting
     sink, and `layers` holds the residual stream at each depth.
     """
-    backend, delta, rng = inputs.backend, ints(inputs.automaton.delta), np.random.default_rng(0)
+    delta, rng = ints(automaton.delta), np.random.default_rng(0)
     groups = [(sample.label_of == label).nonzero()[0] for label in np.unique(sample.label_of)]
     plots, longest = [], min(sample.words.shape[1], backend.task.max_length - 1, 8)
-    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(inputs.automaton.states)]:
+    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(automaton.states)]:
         points = rng.permutation(np.argwhere((np.isin(sample.states, group) & sample.live)[:, :longest]))[:MAX_DOTS]
         if len(points) > 2:
             symbol = int(np.argmax([len(set(sample.label_of[column])) for column in delta[group].T]))

@@ -5,8 +5,10 @@ The Jinja templates and the scripts are in `web/`.
 
 import base64
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from cachestate.models.network import Network
 from cachestate.util.errors import LimitError
 
 MAX_DRAWN_STATES = 40
+MAX_CIRCLE_STATES = 8  # up to so many states are put on a circle, if layers would be too wide for a phone
+PHONE, HALF_PAGE = 460, 600  # the widest diagrams, in points, that fit there when shrunk as far as page.css allows
 
 
 def render(template: str, data: Mapping[str, Any], folder: Path | None = None, **context: Any) -> str:
@@ -48,11 +52,31 @@ def percent(share: float) -> str:
     return f"{math.floor(1000 * max(share, 0) + 1e-9) / 10:g}%"
 
 
-def diagram_of(machine: Moore | WeightedAutomaton) -> tuple[str | None, list[str]]:
-    """Return the machine's diagram as SVG and no notes, or None and a note that the machine is too large to draw."""
+@dataclass(frozen=True)
+class Diagram:
+    """A machine's states and transitions, drawn."""
+
+    svg: str
+    width: int  # in points
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it needs the page's whole width."""
+        return self.width > HALF_PAGE
+
+    @staticmethod
+    def of(machine: Moore | WeightedAutomaton, layout: str) -> "Diagram":
+        """Draw the machine, as the option `layout` does. Raise `LimitError` for more than `MAX_ARROWS` arrows."""
+        text = "<svg" + svg(machine, layout).decode().split("<svg", 1)[1]
+        return Diagram(text, math.ceil(float(re.findall(r'width="([\d.]+)', text)[0])))
+
+
+def diagram_of(machine: Moore | WeightedAutomaton) -> tuple[Diagram | None, list[str]]:
+    """Return the machine's diagram and no notes, or None and a note that the machine is too large to draw."""
     if machine.states <= MAX_DRAWN_STATES:
-        with suppress(LimitError):  # raised for more than `MAX_ARROWS` arrows
-            return "<svg" + svg(machine).decode().split("<svg", 1)[1], []
+        with suppress(LimitError):
+            layouts = ("auto", "circle") if machine.states <= MAX_CIRCLE_STATES else ("auto",)
+            return min((Diagram.of(machine, layout) for layout in layouts), key=lambda one: max(one.width, PHONE)), []
     return None, [f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows."]
 
 

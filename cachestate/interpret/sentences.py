@@ -7,13 +7,12 @@ A *label* is the model's output after a prefix, and the *state* is the automaton
   key-value cache of the one block in "blocks", or "residual" for one residual vector. "value" is the share of differing
   later labels that switch to the source's, over that many pairs of "words".
 - "summaries" has a row for each head, with a "formula", such as a count of symbols, for what it reads from the prefix.
-  Its "kind" is `NOT_NEEDED` if the position and the last symbol can stand in for the head.
 - "replaced" is the resample ablation of all heads at once. "kept" is the share of labels that are unchanged when each
   head's output comes from a prefix with the same value of its formula, and "by_length" is that share at each position.
   "kept_without" is the control, which ignores the formulas.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -21,7 +20,8 @@ import numpy as np
 
 from cachestate.automata.moore import format_word, symbol_numbers
 from cachestate.interpret.head_formulas.evaluation import TermEvaluator
-from cachestate.interpret.head_formulas.summary import NOT_NEEDED, Summary
+from cachestate.interpret.head_formulas.summary import Summary
+from cachestate.interpret.head_formulas.terms import Term
 from cachestate.interpret.page import percent
 from cachestate.util.arrays import ints
 
@@ -29,30 +29,56 @@ MIN_BLOCK_SHARE = 0.5  # the state is said to be in one block's cache if patchin
 MAX_ENTRIES = 8  # the most cache entries that a sentence lists one by one
 
 
+def stand_in_sentence(replaced: dict[str, Any]) -> str:
+    """Say that no head needs a formula. `replaced` is the report's entry of that name."""
+    return (
+        "The position and the last symbol can stand in for every head: when each head's output is replaced with "
+        f"its output on another prefix of the same length and last symbol, {percent(replaced['kept_without'])} of "
+        f"the labels are unchanged {sample_phrase(replaced)}."
+    )
+
+
 def state_location_sentence(report: dict[str, Any]) -> str | None:
-    """Say which block's cache holds the state, or that no head is needed. Return None if neither was measured."""
-    rows, replaced = report["summaries"], report["replaced"]
-    if replaced and all(row["kind"] == NOT_NEEDED for row in rows):
-        return (
-            "The position and the last symbol can stand in for every head: when each head's output is replaced with "
-            f"its output on another prefix of the same length and last symbol, {percent(replaced['kept_without'])} of "
-            f"the labels are unchanged {sample_phrase(replaced)}."
-        )
+    """Say how much of the state the block's cache that matters most holds. Return None if that was not measured."""
     blocks, vectors = ([row for row in report["swap"] if row["swapped"] == kind] for kind in ("block", "residual"))
     if not blocks:
         return None
     best, vector = max(blocks, key=lambda row: row["value"]), max(vectors, key=lambda row: row["value"])
-    block, moved = f"block {best['blocks'][0]}", percent(best["value"])
-    if best["value"] < MIN_BLOCK_SHARE and len(blocks) > 1:
-        opening = f"The state is spread over the caches of several blocks: when {block}'s is replaced"
+    block = f"block {best['blocks'][0]}'s cache"
+    if best["low"] is None:  # one pair of words gives no interval
+        return None
+    if best["low"] > MIN_BLOCK_SHARE:
+        opening = f"The state is kept {'mostly ' * (best['value'] < 1)}in {block}: when that is replaced"
     else:
-        opening = f"The state is kept {'mostly ' * (best['value'] < 1)}in {block}'s cache: when that is replaced"
-    return (
-        f"{opening} with the cache of a prefix in another state, {moved} of the later labels on which the two "
-        f"prefixes differ switch to the other prefix's. For comparison, replacing only the residual vector at the "
-        f"prefix's last position switches {percent(vector['value'])}, at the depth where that switches most "
-        f"(over {best['words']:,} pairs of words)."
+        opening = (
+            f"No one block's cache is shown to hold most of the state: when {block}, which holds most, is replaced"
+        )
+    comparison = (
+        "fewer" if vector["high"] < best["low"] else "more" if vector["low"] > best["high"] else "about as many"
     )
+    return (
+        f"{opening} with that of a prefix in another state, {percent(best['value'])} of the later labels on which the "
+        f"two prefixes differ switch to the other prefix's (over {best['words']:,} pairs of words). Replacing only the "
+        f"residual vector at the prefix's last position switches {comparison}: "
+        f"{percent(vector['value'])}, at the depth where that switches most."
+    )
+
+
+def replacement_sentence(rows: Sequence[dict[str, Any]]) -> str | None:
+    """Say how often a label stays when a prefix's cache is replaced by that of its state's shortest word."""
+    if not (samples := sum(row["samples"] for row in rows)):
+        return None
+    stay, own, shortest = (
+        round(sum(row[key] * row["samples"] for row in rows)) / samples
+        for key in ("share", "right_with_own", "right_with_shortest")
+    )
+    text = (
+        f"When a prefix's cache is replaced with that of the shortest word that leads to the same state, "
+        f"{percent(stay)} of the labels stay, on {samples:,} sampled continuations of prefixes of up to "
+        f"{rows[-1]['length']} symbols."
+    )
+    right = f" With its own cache the model gives the automaton's label on {percent(own)} of them"
+    return text + f"{right}, and with the shortest word's on {percent(shortest)}." * (min(own, shortest) < 1)
 
 
 def sample_phrase(replaced: dict[str, Any]) -> str:
@@ -90,7 +116,9 @@ def belief_sentence(beliefs: dict[str, Any] | None) -> str | None:
     )
 
 
-def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], alphabet: Sequence[str]) -> str:
+def patching_sentences(
+    patching: dict[str, Any], summaries: Sequence[Summary], alphabet: Sequence[str], names: Mapping[Term, str]
+) -> str:
     """Say which cache entries make the model mislabel a word, and what the heads that own them read.
 
     An *entry* is one head's key and value at one position. In `patching`, "word" is the mislabelled word, "nearest" a
@@ -98,13 +126,13 @@ def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], a
     from "nearest" that correct the label when patched in.
 
     `summaries` has each head's formula. It must be empty if heads share keys and values, because an entry then belongs
-    to no single head.
+    to no single head. `names` has the short names of some terms.
     """
     entries, source = patching["mended_by"], format_word(patching["nearest"])
     by_head = [(head, [entry["position"] for entry in group]) for head, group in groupby(entries, _head_of)]
-    listed = _and([f"head {block}.{head} at {_positions(positions)}" for (block, head), positions in by_head])
+    listed = joined([f"head {block}.{head} at {_positions(positions)}" for (block, head), positions in by_head])
     if len(entries) > MAX_ENTRIES:
-        listed = f"{len(entries)} cache entries, in " + _and([f"head {block}.{head}" for (block, head), _ in by_head])
+        listed = f"{len(entries)} cache entries, in " + joined([f"head {block}.{head}" for (block, head), _ in by_head])
     sentences = [
         f'On {format_word(patching["word"])} the model gives "{patching["model_label"]}" where the automaton gives '
         f'"{patching["label"]}".',
@@ -120,9 +148,9 @@ def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], a
             for term in [term for term in summary.terms if np.ptp(evaluator(term)[-1])][:1]:
                 value, source_value = evaluator(term)[-1].tolist()
                 values = (
-                    f"{term.format_value(value)} on the first word and {term.format_value(source_value)} on the second"
+                    f"{term.quoted_value(value)} on the first word and {term.quoted_value(source_value)} on the second"
                 )
-                sentences.append(f"Head {summary.name} reads {term.text()}: that is {values}.")
+                sentences.append(f"Head {summary.name} reads {term.with_names(names).text()}: that is {values}.")
     return " ".join(sentences)
 
 
@@ -131,9 +159,9 @@ def _head_of(entry: dict[str, int]) -> tuple[int, int]:
 
 
 def _positions(positions: Sequence[int]) -> str:
-    return f"position{'s' * (len(positions) > 1)} {_and(list(map(str, positions)))}"
+    return f"position{'s' * (len(positions) > 1)} {joined(list(map(str, positions)))}"
 
 
-def _and(parts: Sequence[str]) -> str:
+def joined(parts: Sequence[str]) -> str:
     """Join the parts as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

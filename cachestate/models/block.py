@@ -38,11 +38,14 @@ class Cache:
     keys: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head], with rotary positions applied
     values: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head]
     length: int  # the number of positions, including any fixed tokens such as <bos>
+    # [block][kv_head, position] where a head has no entry, because its part comes from a shorter prefix. Only
+    # `swap_cache` makes such a cache, and None means that every entry is there.
+    missing: tuple[Tensor, ...] | None = None
 
     def map(self, change: Callable[[Tensor], Tensor], length: int | None = None) -> Cache:
         """Return a cache with `change` applied to every tensor, and with a new length if one is given."""
         keys, values = tuple(map(change, self.keys)), tuple(map(change, self.values))
-        return Cache(keys, values, self.length if length is None else length)
+        return Cache(keys, values, self.length if length is None else length, self.missing)
 
     def of_rows(self, rows: Tensor) -> Cache:
         """Return the cache of the prefixes with those indices."""
@@ -274,13 +277,18 @@ def run_blocks(
     sees = torch.cat([sees.new_ones(new, before), sees], 1)
     all_positions = torch.cat([torch.arange(before, device=x.device), positions])
     keys, values = [], []
+    missing = tuple(F.pad(part, (0, new)) for part in past.missing) if past and past.missing else None
     for number, block in enumerate(blocks):
         q, k, v = block.project(x, positions)
         if past is not None and before:
             k, v = torch.cat([past.keys[number], k], 2), torch.cat([past.values[number], v], 2)
-        x = block.finish(x, block.attend(q, k, v, block.mask(sees, positions, all_positions)))
+        mask = block.mask(sees, positions, all_positions)
+        if missing and mask is not None:
+            hidden = missing[number].repeat_interleave(block.heads // max(block.kv_heads, 1), 0)[:, None]
+            mask = mask & ~hidden if mask.dtype == torch.bool else mask.masked_fill(hidden, -torch.inf)
+        x = block.finish(x, block.attend(q, k, v, mask))
         keys.append(k)
         values.append(v)
         if residuals is not None:
             residuals.append(x)
-    return x, Cache(tuple(keys), tuple(values), before + new)
+    return x, Cache(tuple(keys), tuple(values), before + new, missing)

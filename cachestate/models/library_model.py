@@ -174,10 +174,11 @@ def _cast(module: nn.Module, dtype: torch.dtype | None, device: torch.device | N
 
 
 def _free_bytes(device: torch.device) -> float:
-    """Return the bytes that are free on a device. On a CPU, return this process's memory limit if that is lower."""
+    """Return the bytes that are free on a device. On a CPU, that is also at most what this process's limits leave."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    limits = []
+    process, left = psutil.Process(), []
     with suppress(AttributeError):  # only Linux and FreeBSD report them
-        limits = [psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_DATA, psutil.RLIMIT_AS)]
-    return min([psutil.virtual_memory().available, *(limit for limit in limits if limit > 0)])
+        used = {psutil.RLIMIT_DATA: process.memory_info().data, psutil.RLIMIT_AS: process.memory_info().vms}
+        left = [limit - size for kind, size in used.items() if (limit := process.rlimit(kind)[0]) > 0]
+    return min([psutil.virtual_memory().available, *left])

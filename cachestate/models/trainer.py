@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.automata.machine import Automaton, Weighted
@@ -37,6 +38,7 @@ OBJECTIVES = ("next", "labels")
 POSITION_ENCODINGS = {"learned": "standard", "none": "none", "alibi": "alibi", "rotary": "rotary"}
 MAX_BYTES = 4e9  # the limit on the estimated memory of a training run
 TEST_WORDS = 2048  # in `Trainer.test`
+PROBE = "probe.W"  # [width, token] the weights of the auxiliary loss, which are trained but are no part of the model
 DESCRIBING_WORDS = 16  # the number of seeded words that serve as a world's fingerprint in a checkpoint
 
 
@@ -52,6 +54,9 @@ class Settings:
         width: The width of the residual stream.
         heads: The number of attention heads in a block.
         position_encoding: "learned", "none", "alibi" or "rotary". With all but the first, the model takes any length.
+        auxiliary_loss: Whether a linear probe on the first block's output is also trained to give the previous token.
+            That makes a previous-token head form, which some languages need and their labels alone rarely teach. It
+            has no effect on a model with one block, or with no position encoding.
         steps: The number of optimiser steps.
         batch: The number of words in a step.
         rate: The peak learning rate.
@@ -63,7 +68,8 @@ class Settings:
     blocks: int = 2
     width: int = 48
     heads: int = 4
-    position_encoding: str = field(default="learned", repr=False)  # see `Trainer.fit` for why it is not in the repr
+    position_encoding: str = field(default="learned", repr=False)  # see `Trainer.fit` for why these are not in the repr
+    auxiliary_loss: bool = field(default=False, repr=False)
     steps: int = 3000
     batch: int = 64
     rate: float = 0.01
@@ -192,11 +198,19 @@ class Trainer:
         return self.targets[process_states(self.source, words)]
 
     def losses(self, weights: Weights, words: IntArray) -> tuple[Tensor, Tensor]:
-        """Return the model's cross-entropy in nats per position, and the targets' entropy, which is its minimum."""
+        """Return the model's cross-entropy in nats per position, and the targets' entropy, which is its minimum.
+
+        If the weights include the `PROBE`, its cross-entropy is added to the model's.
+        """
         targets = torch.from_numpy(self.target_distributions(words)).float()
         tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()  # token 0 is the start token
-        logits = Network.from_weights(self.config, weights, torch.float32)(tokens)
-        return -(targets * logits.log_softmax(-1)).sum(-1).mean(), -torch.xlogy(targets, targets).sum(-1).mean()
+        network, residuals = Network.from_weights(self.config, weights, torch.float32), list[Tensor]()
+        logits = network.unembed(network.run(tokens, residuals=residuals)[0])
+        loss = -(targets * logits.log_softmax(-1)).sum(-1).mean()
+        if PROBE in weights:
+            probed = F.layer_norm(residuals[1][:, 1:], [self.settings.width]) @ weights[PROBE]
+            loss = loss + F.cross_entropy(probed.mT, tokens[:, :-1])
+        return loss, -torch.xlogy(targets, targets).sum(-1).mean()
 
     def initial(self) -> Weights:
         """Return the seeded initial weights."""
@@ -208,7 +222,13 @@ class Trainer:
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
         # A lone logit gets no gradient from the softmax. It is later read by its sign, so it starts positive.
         weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))
+        if settings.auxiliary_loss and settings.blocks > 1 and settings.position_encoding != "none":
+            weights[PROBE] = torch.zeros(settings.width, len(self.alphabet) + 1)
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
+
+    def model(self, weights: Weights) -> Transformer:
+        """Return the transformer that has these weights."""
+        return Transformer(self.config, {name: tensor for name, tensor in weights.items() if name != PROBE})
 
     @torch.inference_mode(False)
     @torch.enable_grad()  # whatever mode the caller has left torch in
@@ -233,12 +253,13 @@ class Trainer:
         def excess_loss(weights: Weights, rng: np.random.Generator) -> Tensor:
             return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng, varies)))
 
-        # The text that identifies the run in a checkpoint. Stored ones do not name the default position encoding.
+        # The text that identifies the run in a checkpoint. Stored ones do not name the defaults of two settings.
         description = f"{self.settings} {self.alphabet} {self.description}"
         description += f" {self.settings.position_encoding}" * (self.settings.position_encoding != "learned")
+        description += " auxiliary loss" * self.settings.auxiliary_loss
         course = self.settings.steps, self.settings.rate, self.settings.seed
         run = TrainingLoop(*course, checkpoint, description, progress, observe, saves_last_step=saves_last_step)
-        return Transformer(self.config, optimise(self.initial(), excess_loss, run))
+        return self.model(optimise(self.initial(), excess_loss, run))
 
     def test(self, model: Transformer) -> tuple[float, float]:
         """Return the model's loss on fresh words, and the least possible loss on the same words."""

@@ -11,8 +11,8 @@ difference in a logit. Any other model is run as a *black box*, which is only ca
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from cachestate.backends.callable import LogitMismatch
 from cachestate.backends.construction import callable_backend, own_forward_pass_of, reference_backend
@@ -36,6 +36,7 @@ from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.schedule import Schedule
 
+T = TypeVar("T")
 AnyModel = Transformer | BlackBox
 # Loads the machines that the user expects the model to compute, which is possible only once the alphabet is known.
 Expectations = Callable[[Task], list[Expected]]
@@ -49,34 +50,27 @@ def load_and_run(
     If the converted weights turn out to give other logits than the original module, run the module as a black box.
     Raise an `Error` if there is no such module, or if a proof was asked for.
     """
-    purpose = "a proof" if options.certify else None
-    model = _load(source, options, purpose)
-    while True:
-        try:
-            backend = _backend(model, options, schedule, purpose)
-            machines = expected(backend.task)
-            if options.progress:
-                announce_speed(backend, options, schedule.total_seconds(options.certify, len(machines)))
-            return model, run_pipeline(attempt, backend, options, machines, schedule)
-        except LogitMismatch as mismatch:
-            if purpose or (live := origin_of(model).live) is None:
-                raise _rejection(model, mismatch, purpose, options.dtype) from None
-            warn(f"this module is called as a black box, so it gets no proofs: {why_rejected(model, mismatch)}")
-            named = model if options.vocab is None else model.with_vocab(options.vocab)
-            model = black_box_in_place_of(named, live, mismatch.gap)
+
+    def run(backend: MixedPrecisionBackend) -> AnyRun:
+        machines = expected(backend.task)
+        if options.progress:
+            announce_speed(backend, options, schedule.total_seconds(options.certify, len(machines)))
+        return run_pipeline(attempt, backend, options, machines, schedule)
+
+    return _with_backend(run, source, options, schedule, wants_weights=False)
 
 
 @contextmanager
 def load_and_run_for_analysis(
     source: Any, options: Options, expected: Expectations, schedule: Schedule
-) -> Iterator[tuple[Transformer, Run, Budget]]:
-    """Run the pipeline on a converted model, and yield the model, the run, and the budget that is left.
+) -> Iterator[tuple[AnyModel, Run, Budget]]:
+    """Run the pipeline, on converted weights if possible, and yield the model, the run, and the budget that is left.
 
-    The budget is for `explain`, the command that analyses how the model computes its automaton. Inside the context,
-    Ctrl-C uses up the budget instead of raising `KeyboardInterrupt`.
+    The budget is for `explain`, the command that analyses how the model computes its automaton. From the start of the
+    run to the end of the context, Ctrl-C uses up the budget instead of raising `KeyboardInterrupt`.
     """
-    model, backend = load_converted(source, options, schedule, "`explain`")
-    try:
+
+    def run(backend: MixedPrecisionBackend) -> tuple[Run, Budget]:
         machines = expected(backend.task)
         # A machine has a `task` of its own if the model's logits must be read in another way to compare with it.
         if unsuited := [machine.name for machine in machines if machine.task is not None]:
@@ -85,39 +79,57 @@ def load_and_run_for_analysis(
             )
         # The pipeline takes a share of this budget if there is a time limit, and otherwise has a budget of its own.
         whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)
-        with deferred_interrupt():
-            run = run_pipeline(
-                run_once, backend, options, machines, schedule, None if options.seconds is None else whole
-            )
-            yield model, run, whole
-    except LogitMismatch as mismatch:
-        raise _rejection(model, mismatch, "`explain`", options.dtype) from None
+        contexts.enter_context(deferred_interrupt())
+        shared = None if options.seconds is None else whole
+        return run_pipeline(run_once, backend, options, machines, schedule, shared), whole
+
+    with ExitStack() as contexts:
+        model, (finished, budget) = _with_backend(run, source, options, schedule, wants_weights=options.task is None)
+        yield model, finished, budget
+
+
+def _with_backend(
+    job: Callable[[MixedPrecisionBackend], T], source: Any, options: Options, schedule: Schedule, wants_weights: bool
+) -> tuple[AnyModel, T]:
+    """Load a model, and do a job with its backend. If its conversion is rejected, do the job again on a black box.
+
+    With `wants_weights`, a large language model is converted too, although its own library would run it faster.
+    """
+    purpose = "a proof" if options.certify else None
+    max_converted = _max_converted(options, wants_weights or options.certify)
+    model = _load(source, options, purpose, max_converted)
+    while True:
+        try:
+            return model, job(_backend(model, options, schedule, purpose, max_converted))
+        except LogitMismatch as mismatch:
+            if purpose or (live := origin_of(model).live) is None:
+                raise _rejection(model, mismatch, purpose, options.dtype) from None
+            warn(f"this module is called as a black box, so it gets no proofs: {why_rejected(model, mismatch)}")
+            named = model if options.vocab is None else model.with_vocab(options.vocab)
+            model = black_box_in_place_of(named, live, mismatch.gap)
 
 
 def load_converted(
     source: Any, options: Options, schedule: Schedule, purpose: str
 ) -> tuple[Transformer, MixedPrecisionBackend]:
     """Load a model whose weights are needed for `purpose`, such as a command, and return it with its backend."""
-    model = _load(source, options, purpose)
+    model = _load(source, options, purpose, MAX_WEIGHTS)
     try:
-        backend = _backend(model, options, schedule, purpose)
+        backend = _backend(model, options, schedule, purpose, MAX_WEIGHTS)
     except LogitMismatch as mismatch:
         raise _rejection(model, mismatch, purpose, options.dtype) from None
     assert isinstance(model, Transformer)
     return model, backend
 
 
-def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
+def _load(source: Any, options: Options, purpose: str | None, max_converted: int) -> AnyModel:
     """Load a model. A token classifier's logits are taken at the word's last symbol, unless the options say where.
 
     If a closing token such as [SEP] follows that symbol, only a black box can answer there. `options.suffix` replaces
     the closing tokens. `purpose` names what the weights are needed for, or is None if a black box will do.
     """
-    if options.task is not None and purpose == "`explain`":
-        raise Error("`explain` needs one token for each symbol; give the task to `evaluate` or `extract`")
     if purpose and options.task is not None and not options.task.allows_proofs:
         raise Error(f"{purpose} needs a task whose parts are lists of token names, with one token for each answer")
-    max_converted = _max_converted(options, purpose)
     model = load(
         source,
         ModelDescription(config=options.config, tokenizer=options.tokenizer, max_converted=max_converted),
@@ -132,23 +144,25 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     return classifier
 
 
-def _max_converted(options: Options, purpose: str | None) -> int:
+def _max_converted(options: Options, wants_weights: bool) -> int:
     """Return the most weights of a language model of `transformers` that is converted, and not run by that library.
 
-    Conversion serves proofs. Without one it pays only for a small model, and only if its symbols are not text.
+    Conversion serves proofs and analyses. Otherwise it pays only for a small model whose symbols are not text.
     """
-    if purpose or options.engine == "cascade":
+    if wants_weights or options.engine == "cascade":
         return MAX_WEIGHTS
     return SMALL_WEIGHTS if options.task is None or options.task.allows_proofs else 0
 
 
 @evaluating()  # turns off gradients and floating-point warnings
-def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str | None) -> MixedPrecisionBackend:
+def _backend(
+    model: AnyModel, options: Options, schedule: Schedule, purpose: str | None, max_converted: int
+) -> MixedPrecisionBackend:
     """Make the backend for a model, and check it against the model's own forward pass."""
     model = model if options.vocab is None else model.with_vocab(options.vocab)
     if purpose and isinstance(model, BlackBox):
         raise weights_needed_error(purpose, model)
-    backend = sequence_backend(model, options, _max_converted(options, purpose), schedule.float32_from)
+    backend = sequence_backend(model, options, max_converted, schedule.float32_from)
     if backend is not None:
         return backend
     if isinstance(model, Transformer):

@@ -139,7 +139,11 @@ def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> st
     """
     result = claim.result
     if claim.tolerance is None:
-        return f"{_about_learned_labels(claim, counted(machine.states, 'state'), fits)} {claim.closing}"
+        refuted = result.refutation
+        rest = (
+            f" {_about_first_difference(claim, refuted, 'the automaton')}" if refuted else _about_longer_words(result)
+        )
+        return f"{about_fit(claim, machine.states, fits)}{rest} {claim.closing}"
     if (distance := result.distance) is None:
         return f"No word was compared with the best candidate, {about_machine(machine)}, so nothing is claimed."
     text = f"The model predicts as {about_machine(machine)} does, with {_mean(distance)}."
@@ -164,23 +168,42 @@ def about_no_machine(is_cut_short: bool) -> str:
     return "The model's table of probabilities shows no gap in its singular values, so no rank is claimed."
 
 
-def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
-    result, extent = claim.result, claim.extent
+def about_fit(claim: Claim, states: int, fits: bool) -> str:
+    """State in one sentence on which words the model agrees with the learned automaton, which has so many states."""
+    size, extent = counted(states, "state"), claim.extent
     if not fits:
         candidate = f", of {size}, agrees with it {extent}" if extent else f" has {size}"
-        text = f"No small automaton fits the model: the best candidate{candidate}."
-    elif extent:
-        text = f"The model agrees with an automaton of {size} {extent}."
-    else:
-        text = f"An automaton of {size} was extracted, but at no length is every word known to agree with it."
+        return f"No small automaton fits the model: the best candidate{candidate}."
+    if extent:
+        return f"The model agrees with an automaton of {size} {extent}."
+    return f"An automaton of {size} was extracted, but at no length is every word known to agree with it."
+
+
+def about_failures(claim: Claim, other: str) -> str:
+    """State where the model's labels depart from those of the automaton named `other`, and how often."""
+    result = claim.result
     if result.refutation is None:
-        return text + _about_longer_words(result)
-    which = (
-        "The model and the automaton first differ on"
-        if result.has_shortest_counterexample
-        else "The shortest word found on which they differ is"
-    )
-    return f"{text} {which} {claim.difference(result.refutation, 'the automaton')}."
+        known = f"The model agrees with {other} {claim.extent}." if claim.extent else "No length was settled."
+        answer = "Nowhere" + " in that range" * (not result.all_lengths) if result.is_exact else "No failure is known"
+        return f"{answer}. {known}{_about_longer_words(result)}"
+    text = _about_first_difference(claim, result.refutation, other)
+    if not (rows := [row for row in result.agreement if row.length >= result.refutation.length]):
+        return text
+    # The longest words, unless none of those differ. The least of many sampled shares would be too low by chance.
+    row = rows[-1] if rows[-1].share < 1 else min(reversed(rows), key=lambda row: row.share)
+    words = "every word was run" if row.samples is None else f"of {counted(row.samples, 'sampled word')}"
+    if row.share == 1:
+        return f"{text} Such words are rare: none {words} of {counted(row.length, 'symbol')} differs."
+    verb = "falls to" if row.high < rows[0].low else "is"
+    share = percentage(row.share if row.share > 0.999 else round(row.share, 3))
+    return f"{text} At {counted(row.length, 'symbol')}, agreement {verb} {share} ({words})."
+
+
+def _about_first_difference(claim: Claim, refuted: Refuted, other: str) -> str:
+    is_first = claim.result.has_shortest_counterexample
+    which = "first differ on" if is_first else "differ on"
+    shortest = "" if is_first else " That is the shortest such word that was found."
+    return f"The model and {other} {which} {claim.difference(refuted, other)}.{shortest}"
 
 
 def _mean(distance: Distance) -> str:

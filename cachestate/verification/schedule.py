@@ -126,6 +126,7 @@ class Schedule:
 
     # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
     extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and report
+    replaced_prefixes: int = 500  # of each length, whose cache is replaced; they give a share to within 0.045
     probe_words: int = 900  # on which probes are trained and tested
     max_probed_states: int = 64  # with more states, the probes would have too few examples of each
     formula_test_words: int = 1000  # on which a head's formula is tested

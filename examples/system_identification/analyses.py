@@ -100,6 +100,7 @@ def analyse(network: Network, count: int, seed: int = 1) -> dict[str, Any]:
 
     return {
         "episodes": count,
+        "pairs": patched_count,
         "ratio_by_step": [bootstrap(lambda means: means[0] / means[1], errors[:, :, step]) for step in range(STEPS)],
         "mean_ratio": bootstrap(lambda means: (means[0] / means[1]).mean(0), errors),
         "ratio_of_totals": bootstrap(lambda means: means[0].sum(0) / means[1].sum(0), errors),

@@ -36,7 +36,9 @@ function showPredictions() {
 function showEstimates() {
   const { theta } = episode, now = episode.steps[seen];
   const cell = (value) => make("td", { style: "text-align:right;width:2.6rem" }, value.toFixed(2));
-  const matrix = (title, rows) => make("div", {}, make("h3", {}, title), make("table", {}, ...rows.map((row) => make("tr", {}, ...row.map(cell)))));
+  const header = () => make("tr", {}, make("td"), ...["x1", "x2", "u"].map((name) => make("th", { scope: "col", style: "text-align:right" }, name)));
+  const line = (row, n) => make("tr", {}, make("th", { scope: "row" }, `next x${n + 1}`), ...row.map(cell));
+  const matrix = (title, rows) => make("div", {}, make("h3", {}, title), make("table", {}, header(), ...rows.map(line)));
   byId("matrices").replaceChildren(matrix("True [A B]", theta), matrix("Bayes estimate", now.estimate), matrix("Model's Jacobian", now.jacobian));
 
   const usual = ({ mean, low, high }, colour) => [
@@ -63,7 +65,8 @@ function showSwap() {
   const own = episode.steps[seen].predicted, whole = swapped(episode, donor, seen, () => true);
   const mixed = swapped(episode, donor, seen, (block) => byId(`swap-${block}`).checked), way = minus(whole, own);
   const share = dot(minus(mixed, own), way) / dot(way, way);
-  byId("moved").replaceChildren("Share moved in this episode: ", make("b", { "data-share": share }, share.toFixed(2)));
+  const remark = share < -0.005 ? " (backwards, away from the other episode's)" : share > 1.005 ? " (past the other episode's)" : "";
+  byId("moved").replaceChildren("Share moved in this episode: ", make("b", { "data-share": share }, share.toFixed(2)), remark);
   byId("swap").replaceChildren(chart("The prediction, with each cache", [
     { colour: "var(--faint)", kind: "dashed", width: 1, points: [own, whole] },
     { name: "its own", colour: MODEL, kind: "dots", size: 4, points: [own] },

@@ -101,7 +101,9 @@ def _task(model: Transformer | BlackBox, outputs: int, positions: int | None, op
         model.weights["unembed.W_U"].shape[1] if isinstance(model, Transformer) else count_named_outputs(model, outputs)
     )
     encoding = encoding_of(model, options) if options.task is None else text_encoding_of(model, outputs, options)
-    task = task_for(model, encoding, outputs, positions, origin_of(model).limited_by, options)
+    # A limit other than the one that was known at loading has been measured, and so is the model's own.
+    limited_by = origin_of(model).limited_by if positions == limit_of(model) else "model"
+    task = task_for(model, encoding, outputs, positions, limited_by, options)
     # With "support", a label is a set of outputs: by default those with a positive logit. Answers of several tokens are
     # scored by log probabilities, which are never positive, so they need a threshold.
     if options.labels == "support" and options.threshold is None and columns_of(task).are_normalised:

@@ -1,7 +1,6 @@
-"""Show where a model keeps its state, in one page."""
+"""Show what a model computes, how, and where it fails, in one page."""
 
 import json
-import re
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from typing import Any
@@ -45,7 +44,7 @@ def run(arguments: Namespace) -> int:
     # `schedule` is not a flag: the program's `main` sets it to the stages of the run and their budgets.
     explanation = explain(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
     report, result = explanation.report, explanation.result
-    parts = summary(result), _heads(report), _states(report), _sentences(report)
+    parts = summary(result), _mechanism(report), _heads(report), _sentences(report)
     files: list[outputs.Output] = [(arguments.out, explanation.save)]
     if arguments.report:
         content = json.dumps(report, indent=1, ensure_ascii=False) + "\n"
@@ -80,32 +79,29 @@ def _heads(report: dict[str, Any]) -> str:
             lines.append(f"{head}: {row['text']} ({percent(row['kept_without'])} of labels unchanged in the control)")
         elif "terms" in row:
             kept = f"{percent(row['kept'])}, against {percent(row['kept_without'])} in the control"
-            lines += [
-                f"{head} reads all of these (labels unchanged: {kept})",
-                *(f"    {term['text']}" for term in row["terms"]),
-            ]
+            more = f", and {len(row['terms']) - 1} more in the page" * (len(row["terms"]) > 1)
+            lines.append(f"{head} reads {row['terms'][0]['text']}{more} (labels unchanged: {kept})")
         else:
             lines.append(f"{head} reads {row['formula']}: {row['text']}")
+    if idle := ", ".join(f"{row['block']}.{row['head']}" for row in report["idle_heads"]):
+        lines.append(f"idle heads, whose output never reaches the logits: {idle}")
     return "\n".join(lines)
 
 
-def _states(report: dict[str, Any]) -> str:
-    """Format the terms of the heads' formulas that predict the automaton's state (the report's "level_sets")."""
-    from cachestate.interpret.page import percent
-
-    if not (sets := report["level_sets"] or {}).get("terms"):
-        return ""
-    terms = ", ".join(term["formula"] for term in sets["terms"])
-    terms = re.sub(r"head\((\d+), (\d+)\)", r"[what head \1.\2 reads]", terms)
-    words = f"the prefixes of {report['replaced']['words']:,} sampled words"
-    return f"the automaton's state follows from {terms} on {percent(sets['accuracy'])} of {words}"
+def _mechanism(report: dict[str, Any]) -> str:
+    """Format the sentences on how the model computes its state."""
+    return f"How the model computes its state. {report['mechanism']}" if report["mechanism"] else ""
 
 
 def _sentences(report: dict[str, Any]) -> str:
     """Format the results of the other analyses, and the notes on those that were skipped."""
-    from cachestate.interpret.sentences import ablation_sentence, belief_sentence, state_location_sentence
+    from cachestate.interpret import sentences
 
-    why = report["wrong_word"] and report["wrong_word"]["text"]  # which cache entries cause a counterexample
-    # Beliefs are a hidden Markov model's distributions over its states, for which the residual stream is probed.
-    found = state_location_sentence(report), ablation_sentence(report), belief_sentence(report["beliefs"]), why
+    found = (
+        None if report["mechanism"] else sentences.ablation_sentence(report),  # the mechanism ends with these figures
+        sentences.replacement_sentence(report["replacement"]),
+        sentences.state_location_sentence(report),
+        sentences.belief_sentence(report["beliefs"]),  # a hidden Markov model's distributions over its states
+        report["why_wrong"],
+    )
     return "\n".join([*filter(None, found), *report["left_out"]])

@@ -63,7 +63,6 @@ def run(arguments: Namespace) -> int:
     outputs.check_reports(arguments, arguments.out, resume)  # raises if one cannot be written, or is also an input
     source = load_training_source(arguments.source)
     from cachestate.models.trainer import Settings, Trainer
-    from cachestate.models.transformer import Transformer
 
     given = {
         name: getattr(arguments, name)
@@ -71,14 +70,14 @@ def run(arguments: Namespace) -> int:
         if name in arguments
     }
     if certifies:
-        given.setdefault("steps", CERTIFIED_STEPS)
+        given = {"steps": CERTIFIED_STEPS, "auxiliary_loss": True} | given
     trainer, checkpoint = Trainer(source, Settings(**given)), Path(resume) if resume else None
 
     def save_snapshot(step: int, weights: dict) -> None:
         """Save the model every `keep_every` steps, for `cachestate sweep`, which compares models across training."""
         if arguments.keep_every and step % arguments.keep_every == 0:
             out = Path(arguments.out)
-            Transformer(trainer.config, weights).save(out.with_stem(f"{out.stem}-{step:06}"))
+            trainer.model(weights).save(out.with_stem(f"{out.stem}-{step:06}"))
 
     if certifies and trainer.settings.objective != "labels":
         raise Error("--certify proves labels, and so needs an automaton and --objective labels")

@@ -2,5 +2,5 @@
 
 `analysis` is the entry point, and `terms` defines the formula language. Formulas are derived exactly where the model's
 caches fall into exact classes (`exact`). Otherwise they are fitted (`trained`). Either way they are tested by resample
-ablation (`intervention`). docs/summaries.md describes the method.
+ablation (`intervention`). docs/explain.md describes the method.
 """

@@ -29,8 +29,8 @@ from cachestate.extractor.cascade.merging import BudgetExhausted, NoClusters
 from cachestate.extractor.observations import MergeStatistics, Observations
 from cachestate.interpret.head_formulas.descriptions import JointTable, decisions, exact_summaries
 from cachestate.interpret.head_formulas.exact import exact_formula
-from cachestate.interpret.head_formulas.intervention import Intervention, draw_words, min_work
-from cachestate.interpret.head_formulas.level_sets import MAX_STATES, history_dependence, level_sets
+from cachestate.interpret.head_formulas.intervention import Head, Intervention, draw_words, min_work
+from cachestate.interpret.head_formulas.level_sets import MAX_STATES, StateTerms, history_dependence, level_sets
 from cachestate.interpret.head_formulas.permutation_test import passes_permutation_test
 from cachestate.interpret.head_formulas.summary import UNNAMED, Summary
 from cachestate.interpret.head_formulas.traces import trace_heads
@@ -57,6 +57,8 @@ class HeadAnalysis:
     level_sets: dict[str, Any] | None = None  # the automaton's states as rules over the formulas' values
     replaced: dict[str, Any] | None = None  # the resample ablation of all heads at once
     left_out: list[str] = field(default_factory=list)  # a note for each step that was skipped
+    state_terms: StateTerms = field(default_factory=StateTerms)  # the terms of those rules, with their short names
+    idle: list[Head] = field(default_factory=list)  # the heads whose output, by the weights, never reaches the logits
     # `_exact_analysis` sets it to False if some head's classes fit no formula, or only a formula that earlier layers
     # compute. Only `_is_dominated_by_noise` reads it, and `_finish` does not carry it over.
     is_clean: bool = True
@@ -65,7 +67,8 @@ class HeadAnalysis:
     def report(self) -> dict[str, Any]:
         """The keys that these results add to the JSON report."""
         rows = [summary.to_dict() for summary in self.summaries]
-        return {"summaries": rows, "level_sets": self.level_sets, "replaced": self.replaced}
+        idle = [{"block": block, "head": head} for block, head in self.idle]
+        return {"summaries": rows, "idle_heads": idle, "level_sets": self.level_sets, "replaced": self.replaced}
 
 
 def analyse_heads(
@@ -113,7 +116,8 @@ def analyse_heads(
             return replace(exact, left_out=[intervention])
         summaries = [_with_metrics(intervention, summary) for summary in exact.summaries]
         if not _is_dominated_by_noise(exact, summaries, backend, observations.merges):
-            return _finish(intervention, summaries, exact.level_sets or {})
+            finished = _finish(intervention, summaries, exact.level_sets or {}, min(observations.length, MAX_LENGTH))
+            return replace(finished, idle=exact.idle)
 
     # A steep model has weights so large that float32 is unreliable.
     fast_backend = backend if is_steep(backend.network) else backend.in_float32()
@@ -135,7 +139,8 @@ def analyse_heads(
         intervention, criteria.copies, budget
     ):
         summaries = [_marked_as_chance(summary) if summary.terms else summary for summary in summaries]
-    return _finish(intervention, summaries, {"decided_by": None, "length": length, "pairs": []})
+    state_entries = {"decided_by": None, "length": length, "pairs": list[Any]()}
+    return _finish(intervention, summaries, state_entries, min(backend.task.max_length, MAX_LENGTH))
 
 
 def _prepare_intervention(
@@ -158,15 +163,17 @@ def _prepare_intervention(
     return intervention
 
 
-def _finish(intervention: Intervention, summaries: list[Summary], state_entries: dict[str, Any]) -> HeadAnalysis:
+def _finish(
+    intervention: Intervention, summaries: list[Summary], state_entries: dict[str, Any], longest: int
+) -> HeadAnalysis:
     """Add the rules for the states, and the ablation of all heads at once, to the summaries.
 
     `state_entries` has the report's entries that only exact formulas can fill. "decided_by" says whether the formulas
-    determine the automaton's state, and "pairs" lists the heads that tell each pair of states apart.
+    determine the automaton's state, and "pairs" lists the heads that tell each pair of states apart. The rules'
+    terms are checked on all words of up to `longest` symbols.
     """
-    return HeadAnalysis(
-        summaries, state_entries | level_sets(intervention, summaries), _ablate_all_heads(intervention, summaries)
-    )
+    rules, terms = level_sets(intervention, summaries, longest)
+    return HeadAnalysis(summaries, state_entries | rules, _ablate_all_heads(intervention, summaries), state_terms=terms)
 
 
 def _is_dominated_by_noise(
@@ -225,8 +232,10 @@ def _exact_analysis(
     except (BudgetExhausted, NoClusters):
         budget.check_time()
         return None
+    heads = {(index, head) for index, block in enumerate(backend.network.blocks) for head in range(block.heads)}
+    idle = sorted(heads - {(trace.block, trace.head) for trace in traces})
     if not traces:
-        return HeadAnalysis(level_sets={"decided_by": None, "pairs": []})
+        return HeadAnalysis(level_sets={"decided_by": None, "pairs": []}, idle=idle)
     formulas = []
     for trace in traces:
         budget.check_time()
@@ -234,9 +243,8 @@ def _exact_analysis(
     joint = JointTable.of(formulas, automaton)  # which values of the formulas occur together with which states
     # The kind "table" means that no formula fits.
     is_clean = all(formula.kind != "table" and formula.is_computed_by_head for formula in formulas)
-    return HeadAnalysis(
-        list(exact_summaries(formulas, joint)), decisions(joint, automaton, backend.task.user_sink), is_clean=is_clean
-    )
+    summaries = list(exact_summaries(formulas, joint))
+    return HeadAnalysis(summaries, decisions(joint, automaton, backend.task.user_sink), idle=idle, is_clean=is_clean)
 
 
 def _with_metrics(intervention: Intervention, summary: Summary) -> Summary:

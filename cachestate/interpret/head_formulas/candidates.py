@@ -28,10 +28,12 @@ from cachestate.interpret.head_formulas.terms import (
     Is,
     Last,
     Modulo,
+    Number,
     Position,
     Since,
     Sum,
     Symbol,
+    Tabled,
     Term,
     back,
 )
@@ -117,6 +119,32 @@ def merge_two(terms: Terms, can_merge: Callable[[Term], bool]) -> Iterator[Terms
         for sign in (1, -1) * (can_merge(one) and can_merge(other)):
             if (joined := _sum(one, other, sign)) is not None:
                 yield (*terms[:first], joined, *terms[first + 1 : second], *terms[second + 1 :])
+
+
+def merge_remainders(terms: Terms) -> Iterator[Terms]:
+    """Yield the formula with two of its terms added or subtracted modulo k, where one is a head's tabled value.
+
+    Both must take only the values 0 to k - 1, as the counters of a compiled model do.
+    """
+    for (first, one), (second, other) in combinations(enumerate(terms), 2):
+        (left, modulus), (right, other_modulus) = _as_remainder(one), _as_remainder(other)
+        if modulus == other_modulus and modulus in MODULI and Tabled in (type(one), type(other)):
+            for joined in (Modulo(Sum(left, right, sign), modulus) for sign in (1, -1)):
+                yield (*terms[:first], joined, *terms[first + 1 : second], *terms[second + 1 :])
+
+
+def _as_remainder(term: Term) -> tuple[Term, int]:
+    """Return a number and a modulus whose remainder is the term. The modulus is 0 if the term is no remainder."""
+    if isinstance(term, Modulo):
+        return term.of, term.modulus
+    if not isinstance(term, Tabled):
+        return term, 0
+    dag = term.node.levels
+    values = dag.letter[: dag.first[-2]]  # those of all transitions; the last layer of nodes has none
+    texts = [term.format_value(value) for value in range(values.max() + 1)]
+    if not texts or not all(text.isdecimal() for text in texts):
+        return term, 0
+    return Number(term, (*map(int, texts), 0), bool(values.min() >= 0)), max(map(int, texts)) + 1
 
 
 def _sum(one: Term, other: Term, sign: int) -> Term | None:

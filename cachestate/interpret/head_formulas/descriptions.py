@@ -142,7 +142,8 @@ def _over_blocks(
         count = len(np.unique(exact.values.letter))
         return sympy.Function("table")(sympy.Symbol("w")), f"one of {count} values, which no formula fits"
     if exact.kind == "offset":
-        return value(NOW - exact.number), _fetched(exact, columns, known, joint, f"{exact.number} back")
+        distance = f"{exact.number} position{'s' * (exact.number != 1)} back"
+        return value(NOW - exact.number), _fetched(exact, columns, known, joint, distance)
     if exact.kind == "position":
         pairs = [
             f"position {position + 1} attends to {source + 1}"
@@ -188,12 +189,12 @@ def _names_of_fetched(columns: Columns, known: Sequence[Term], joint: JointTable
 
 
 def _fetched(exact: ExactFormula, columns: Columns, known: Sequence[Term], joint: JointTable, location: str) -> str:
-    """Describe what a head fetches. `location` is the phrase for where from, such as "2 back"."""
+    """Describe what a head fetches. `location` is the phrase for where from, such as "2 positions back"."""
     written, rows = joint.values[columns.written], joint.values[columns.is_attended] > 0
     if not (terms := joint.deciding(written, known, rows)):
         return f"what earlier blocks wrote {location}"
     if copied := _copied(columns, known, joint):
-        return f"{copied.text()} {location}"
+        return f"{copied.text()} {'from ' * (exact.kind == 'offset')}{location}"
     if len(classes := np.unique(written[rows])) > MAX_LISTED_VALUES:
         return f"a function of {' and '.join(term.text() for term in terms)}, {location}"
     cases = [f"{f'{one} if ' * exact.is_fetched}({joint.rule(written == one, terms, rows).text()})" for one in classes]

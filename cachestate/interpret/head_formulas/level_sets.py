@@ -21,12 +21,13 @@ from typing import Any
 import numpy as np
 
 from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
-from cachestate.interpret.head_formulas.candidates import Terms, drop_one, merge_two, reduce_modulo
-from cachestate.interpret.head_formulas.evaluation import TermEvaluator, topological_order
+from cachestate.automata.paths import live_states
+from cachestate.interpret.head_formulas.candidates import Terms, drop_one, merge_remainders, merge_two, reduce_modulo
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator, topological_order, unroll
 from cachestate.interpret.head_formulas.intervention import Intervention
-from cachestate.interpret.head_formulas.rules import rule_for
+from cachestate.interpret.head_formulas.rules import is_function, rule_for
 from cachestate.interpret.head_formulas.summary import Summary
-from cachestate.interpret.head_formulas.terms import Modulo, Position
+from cachestate.interpret.head_formulas.terms import Is, Modulo, Position, Term
 from cachestate.util.arrays import IntArray, ints
 
 POOL_WORDS = 3000  # the most words of the pool that are used
@@ -37,6 +38,35 @@ MAX_TERMS = 16  # the most terms when those of all heads are taken together
 MAX_LOSS = 0.001  # the accuracy that one simplification may lose
 MAX_TEXT_LENGTH = 50  # characters, split evenly among the terms; a longer term is abbreviated to a capital letter
 MAX_STATES = 64  # the states of a larger automaton are not described
+MAX_MOVES = 300_000  # in one position of the product of the terms and the automaton, when all words are checked
+
+
+@dataclass(frozen=True)
+class StateTerms:
+    """The terms that decide the state."""
+
+    terms: Terms = ()
+    # Short names, such as "A", for the long ones and for long subterms that conditions test. Subterms come first.
+    names: dict[Term, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(terms: Terms) -> StateTerms:
+        """Name the terms that need it. The position and the last symbol are put last."""
+        terms = tuple(sorted(terms, key=lambda term: not term.parts))
+        parts = topological_order(terms)
+        tested = {part.of for part in parts if isinstance(part, Is) and len(part.of.text()) > MAX_TEXT_LENGTH}
+        long = {term for term in terms if term.parts and len(term.text()) * len(terms) > MAX_TEXT_LENGTH}
+        names = dict(zip((part for part in parts if part in tested | long), ascii_uppercase))
+        return StateTerms(tuple(sorted(terms, key=lambda term: names.get(term, "a"))), names)
+
+    def text(self, term: Term) -> str:
+        """Return a term's short name, or else its text with the short names of its subterms."""
+        return self.names.get(term) or term.with_names(self.names).text()
+
+    @property
+    def definitions(self) -> dict[str, str]:
+        """What each short name stands for."""
+        return {name: term.with_names(self.names).text() for term, name in self.names.items()}
 
 
 @dataclass(frozen=True)
@@ -94,6 +124,7 @@ class StateTable:
             if self.score(coarse) >= score - MAX_LOSS and self.score(next_modulus) < score - 2 * MAX_LOSS:
                 yield coarse
         yield from merge_two(terms, lambda term: term.is_number)
+        yield from merge_remainders(terms)
 
     def simplified(self, terms: Terms) -> Terms:
         """Apply the first simplification that keeps the score, until there is none."""
@@ -111,10 +142,16 @@ def history_dependence(intervention: Intervention) -> float:
     return float((votes.sum(1) - votes.max(1)).sum() / max(votes.sum(), 1))
 
 
-def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Return "level_sets" for the JSON report: the "terms", a rule for each of the "states", and the "accuracy"."""
+def level_sets(
+    intervention: Intervention, summaries: Sequence[Summary], longest: int
+) -> tuple[dict[str, Any], StateTerms]:
+    """Return "level_sets" for the JSON report, and the terms that were chosen.
+
+    The report has those "terms", the "definitions" of short names, a rule for each of the "states", and the rules'
+    "accuracy". Its "exact_length", at most `longest`, says how far the terms determine the state on every live word.
+    """
     if intervention.automaton.states > MAX_STATES:
-        return {"accuracy": None, "terms": [], "states": []}
+        return {"accuracy": None, "exact_length": 0, "terms": [], "definitions": {}, "states": []}, StateTerms()
     table, basic_terms = StateTable.of(intervention), (intervention.symbol, Position())
     starts = [_with_remainders(summary.terms[: n + 1]) for summary in summaries for n in range(len(summary.terms))]
     starts = sorted(dict.fromkeys(starts), key=lambda terms: -table.score((*terms, *basic_terms)))
@@ -122,6 +159,8 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
     options = [table.simplified((*terms, *basic_terms)) for terms in dict.fromkeys([*starts[:STARTS], together])]
     # Simpler terms are preferred: `size` is the number of nodes in a term's expression tree.
     terms = max(options, key=lambda terms: table.score(terms) - MAX_LOSS * sum(term.size for term in terms))
+    chosen = StateTerms.of(terms)
+    terms, aliases = chosen.terms, chosen.names
 
     classes, votes = table.votes(terms)
     predicted = np.where(votes.any(1), votes.argmax(1), -1)  # [class] its state, or -1 if it is not in the pool
@@ -131,8 +170,6 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
     # `rows` [class, term] has the terms' values for each class that occurs in the pool, with the most common first.
     seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
     rows = table.rows(terms)[np.unique(classes, return_index=True)[1][seen], 1:]
-    longest = MAX_TEXT_LENGTH / max(len(terms), 1)
-    aliases = dict(zip((term for term in terms if len(term.text()) > longest), ascii_uppercase))
     states = []
     for state in np.unique(truth[live]).tolist():
         # A rule is a disjunction of conditions on the terms. Its `formula()` is in sympy, and its `text()` in words.
@@ -142,7 +179,24 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
             {"state": state, "formula": str(rule.formula()), "text": rule.text(aliases), "accuracy": accuracy}
         )
     described = [{"formula": str(term.formula()), "text": term.text(), "name": aliases.get(term)} for term in terms]
-    return {"accuracy": float((guesses == truth)[live].mean()), "terms": described, "states": states}
+    overall = {"accuracy": float((guesses == truth)[live].mean())}
+    overall["exact_length"] = _deciding_length(intervention, terms, longest)
+    return overall | {"terms": described, "definitions": chosen.definitions, "states": states}, chosen
+
+
+def _deciding_length(intervention: Intervention, terms: Terms, longest: int) -> int:
+    """Return the length up to which live words that agree on the terms are in one state, from all such words."""
+    automaton = intervention.automaton
+    delta, live = ints(automaton.delta), live_states(automaton, intervention.backend.task.user_sink)
+    seen, length = np.zeros((0, 1 + len(terms)), np.int32), 0  # each distinct state with values of the terms
+    for moves in unroll(terms, delta, live, longest, MAX_MOVES // len(automaton.alphabet)):
+        intervention.budget.check_time()
+        seen = np.concatenate([seen, np.column_stack([moves.state, *(moves.values[term] for term in terms)])])
+        seen = seen[number_rows(seen).first]
+        if not is_function(list(seen.T[1:]), seen[:, 0]):
+            break
+        length += 1
+    return length
 
 
 def _with_remainders(terms: Terms) -> Terms:

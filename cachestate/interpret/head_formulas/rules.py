@@ -41,7 +41,7 @@ class Rule:
 def _condition(condition: Is, aliases: Mapping[Term, str]) -> str:
     """Return one condition in English."""
     term = condition.of
-    name, listed = aliases.get(term, term.phrase()), list(map(term.format_value, condition.values))
+    name, listed = aliases.get(term, term.phrase()), list(map(term.quoted_value, condition.values))
     return f"{name} is one of {len(listed)} values" if len(listed) > MAX_LISTED else f"{name} is {' or '.join(listed)}"
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -55,7 +55,7 @@ class Term(ABC):
     def phrase(self) -> str:
         """Return the text for use inside another text, in parentheses unless it is clear where it ends."""
         is_short = all(
-            isinstance(part, Symbol | Earlier | Node | Position) or _is_symbol_set(part) for part in self.parts
+            isinstance(part, Symbol | Earlier | Node | Position | Named) or _is_symbol_set(part) for part in self.parts
         )
         return self.text() if is_short and not isinstance(self, Since | Last) else f"({self.text()})"
 
@@ -69,6 +69,17 @@ class Term(ABC):
         if value == NOTHING == self.start:
             return "none"
         return str(value) if self.names is None else self.names[value]
+
+    def quoted_value(self, value: int) -> str:
+        """Format a value for a sentence. A symbol is put in quotes, so that it is not taken for a number."""
+        text = self.format_value(value)
+        return f'"{text}"' if self.names is not None and value != NOTHING else text
+
+    def with_names(self, names: Mapping[Term, str]) -> Term:
+        """Return the same term, but with a text that calls each subterm that is in `names` by that short name."""
+        parts = {field: part for field, part in vars(self).items() if isinstance(part, Term)}
+        named = {f: Named(part, names[part]) if part in names else part.with_names(names) for f, part in parts.items()}
+        return self if named == parts else replace(self, **named)  # type: ignore[type-var]
 
     @property
     def size(self) -> int:
@@ -138,8 +149,8 @@ class Earlier(Term):
 
     def text(self) -> str:
         term, steps = self._unwound()
-        what = term.text() if isinstance(term, Symbol) else f"({term.text()})"
-        return f"{what} {steps} position{'s' * (steps > 1)} back"
+        what = term.text() if isinstance(term, Symbol | Named) else f"({term.text()})"
+        return f"{what} from {steps} position{'s' * (steps > 1)} back"
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -163,7 +174,7 @@ class Is(Term):
         return sympy.Or(*(sympy.Eq(self.of.formula(), name, evaluate=False) for name in names))
 
     def text(self) -> str:
-        listed = " or ".join(map(self.of.format_value, self.values))
+        listed = " or ".join(map(self.of.quoted_value, self.values))
         return listed if isinstance(self.of, Symbol) else f"positions where {self.of.phrase()} is {listed}"
 
 
@@ -181,7 +192,7 @@ class Both(Term):
         return sympy.And(self.one.formula(), self.other.formula())
 
     def text(self) -> str:
-        # For example, "a" and "positions where x is 1" give "a where x is 1".
+        # For example, `"a"` and `positions where x is 1` give `"a" where x is 1`.
         return self.one.text() + self.other.text().removeprefix("positions")
 
 
@@ -360,6 +371,55 @@ class Tabled(Term):
     @property
     def names(self) -> Sequence[str] | None:
         return self.labels
+
+
+@dataclass(frozen=True)
+class Number(Term):
+    """A `Tabled` term whose values stand for numbers, as those numbers, so that they can be added."""
+
+    of: Tabled
+    numbers: tuple[int, ...]  # [value] its number; the last one is for `NOTHING`
+    is_total: bool  # whether the term has a value after every symbol
+
+    def step(self, before: Values, now: Values) -> np.ndarray:
+        return np.array(self.numbers)[now[self.of]]
+
+    def formula(self) -> sympy.Basic:
+        return self.of.formula()
+
+    def text(self) -> str:
+        return self.of.text() + " (0, if it has none)" * (not self.is_total)
+
+    def phrase(self) -> str:
+        return self.text()
+
+
+@dataclass(frozen=True)
+class Named(Term):
+    """The term `of`, under a short name such as "A" that is defined elsewhere."""
+
+    of: Term
+    name: str
+
+    @property
+    def start(self) -> int:  # type: ignore[override]
+        return self.of.start
+
+    def step(self, before: Values, now: Values) -> np.ndarray:
+        return now[self.of]
+
+    def formula(self) -> sympy.Basic:
+        return self.of.formula()
+
+    def text(self) -> str:
+        return self.name
+
+    def phrase(self) -> str:
+        return self.name
+
+    @property
+    def names(self) -> Sequence[str] | None:
+        return self.of.names
 
 
 def back(term: Term, steps: int) -> Term:

@@ -1,5 +1,8 @@
 // Draws the three scatter plots of belief states in beliefs.html.
 
+// Mixed with this much of the text's colour, any dot has a contrast of 3 to 1 with the page, in either theme.
+const visible = (colour) => `color-mix(in srgb, ${colour} 58%, var(--ink))`;
+
 function showBeliefs({ corners, colours, machine, model, twin }) {
   const places = new Set(machine.map((point) => point.map((value) => value.toFixed(2)).join()));
   const size = places.size > 200 ? 0.7 : 2.2;  // small dots for a fractal, large ones for a few distinct beliefs
@@ -10,7 +13,7 @@ function showBeliefs({ corners, colours, machine, model, twin }) {
     : { x: "first principal component", y: "second principal component" };
   const plot = (title, points, sentence) => {
     const byColour = Map.groupBy(points, (_, n) => colours[n]);
-    const dots = [...byColour].map(([colour, own]) => ({ kind: "dots", colour, size, points: own }));
+    const dots = [...byColour].map(([colour, own]) => ({ kind: "dots", colour: visible(colour), size, points: own }));
     const key = corners ? "Red, green and blue are the machine's belief in s0, s1 and s2." : "Red, green and blue are the machine's first three components.";
     return chart(title, [...outline, ...dots, ...names], { ...axes, frame: corners ?? machine, isFramed: true, isSquare: true, sentence: `${sentence} ${key}` });
   };

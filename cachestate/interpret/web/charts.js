@@ -1,7 +1,7 @@
 // Helpers that build DOM elements and SVG charts. Text only ever enters the page as text nodes.
 
 const COLOURS = Array.from({ length: 8 }, (_, n) => `var(--c${n})`);
-const MARKS = { line: "━", dashed: "╍", dots: "●", ring: "○", band: "▇" };
+const MARKS = { line: "━", dashed: "╍", dots: "●", ring: "○", band: "▇", bars: "┃" };
 const SMALLEST = 1e-4;  // the lowest value on a logarithmic axis
 const byId = (id) => document.getElementById(id);
 const range = (start, count) => Array.from({ length: count }, (_, n) => start + n);
@@ -28,7 +28,7 @@ function span(values) {
 }
 
 // A series has `points` [[x, y]], a `colour`, optionally a `name` for the legend, and a `kind`: line (the default),
-// dashed, dots, ring, band with points [x, low, high], or names with points [x, y, text].
+// dashed, dots, ring, band or bars with points [x, low, high], or names with points [x, y, text].
 // `frame` gives further points that the axes must cover; with `isFramed` they cover only those.
 function chart(title, series, { x, y, sentence, log = false, frame = [], isFramed = false, isWhole = false, isSquare = false }) {
   const lift = (value) => (log ? Math.log10(Math.max(value, SMALLEST)) : value);
@@ -49,14 +49,17 @@ function chart(title, series, { x, y, sentence, log = false, frame = [], isFrame
   picture.append(text([(box.left + box.right) / 2, box.bottom + 38], x, "middle", { class: "axis" }));
   picture.append(text([-(box.top + box.bottom) / 2, 13], y, "middle", { class: "axis", transform: "rotate(-90)" }));
 
+  let outside = 0;
   for (const { points, colour, kind = "line", size = 2.5, width = 2 } of series) {
     const at = (point, column = 1) => `${across(point[0]).toFixed(1)},${up(point[column]).toFixed(1)}`;
     const stroke = (d, thickness) => make("path", { d, class: kind, style: `stroke:${colour};stroke-width:${thickness}` });
     if (kind === "line" || kind === "dashed") picture.append(stroke(points.length ? `M${points.map((point) => at(point)).join("L")}` : "", width));
     if (kind === "dots") {
       const inside = points.filter((point) => point[0] >= left && point[0] <= right && lift(point[1]) >= bottom && lift(point[1]) <= top);
+      outside += points.length - inside.length;
       picture.append(stroke(inside.map((point) => `M${at(point)}h0`).join(""), 2 * size));
     }
+    if (kind === "bars") picture.append(stroke(points.map((point) => `M${at(point)}L${at(point, 2)}`).join(""), 1.2));
     if (kind === "band") {
       const corners = [...points.map((point) => at(point)), ...points.map((point) => at(point, 2)).reverse()];
       picture.append(make("polygon", { points: corners.join(" "), style: `fill:${colour}`, opacity: 0.18 }));
@@ -69,5 +72,6 @@ function chart(title, series, { x, y, sentence, log = false, frame = [], isFrame
 
   const named = series.filter((one) => one.name && one.points.length);
   const key = named.map((one) => make("span", {}, make("b", { style: `color:${one.colour}` }, MARKS[one.kind ?? "line"]), ` ${one.name}`));
+  if (outside) sentence += ` ${outside.toLocaleString("en")} of the dots lie outside the frame.`;
   return make("figure", {}, make("figcaption", {}, title), picture, make("div", { class: "key" }, ...key), make("p", { class: "aside" }, sentence));
 }

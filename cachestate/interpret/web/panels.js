@@ -27,7 +27,7 @@ function showAttention(blocks, symbols) {
     const cells = weights.map((weight) => make("td", { title: weight.toFixed(3), "aria-label": weight.toFixed(2), style: `--share:${weight / most}` }));
     return row("td", make("th", {}, `${name} `, make("small", {}, most.toFixed(2))), ...cells);
   };
-  const rows = blocks.flatMap((heads, b) => heads.map((weights, h) => head(weights, `${b}.${h}`)));
+  const rows = blocks.flatMap((heads, b) => heads.map((weights, h) => head(weights, `${b}.${h}`)).filter((_, h) => !DATA.idle.includes(`${b}.${h}`)));
   const places = symbols.map((symbol, n) => make("th", {}, make("small", {}, n + 1), symbol));
   byId("attention").replaceChildren(make("table", { class: "heat" }, row("th", "Head", ...DATA.prompt, ...places), ...rows));
   byId("attention").scrollLeft = byId("attention").scrollWidth;
@@ -35,6 +35,8 @@ function showAttention(blocks, symbols) {
 
 function showSummaries(prefix) {
   const values = termValues(prefix);
+  const deciding = DATA.stateTerms.flatMap(({ text, term }, n) => [n ? "; " : "Here ", `${text} is `, make("b", {}, values[term])]);
+  byId("deciding").replaceChildren(...deciding, deciding.length ? "." : "");
   const rows = DATA.summaries.map(({ heads, text, term }) => row("td", heads.join(", "), make("td", {}, make("b", {}, values[term])), text));
   byId("values").replaceChildren(make("table", {}, row("th", "Read by", "Value", "Of"), ...rows));
 }

@@ -4,6 +4,7 @@
 const model = DATA.model && new Model(DATA.model), symbols = DATA.alphabet.length;
 const isJoined = DATA.alphabet.every((symbol) => [...symbol].length === 1);
 const MAX_BUTTONS = 16, RANDOM_LENGTH = 10;
+const listed = DATA.alphabet.slice(0, MAX_BUTTONS).join(", ") + (symbols > MAX_BUTTONS ? ` and ${symbols - MAX_BUTTONS} more` : "");
 let word = [], position = 0, steps = [];
 
 const spell = (numbers) => numbers.map((n) => DATA.alphabet[n]).join(isJoined ? "" : " ");
@@ -15,7 +16,7 @@ function parse(text) {
   const longestFirst = range(0, symbols).sort((a, b) => DATA.alphabet[b].length - DATA.alphabet[a].length), numbers = [];
   while (text) {
     const symbol = longestFirst.find((n) => text.startsWith(DATA.alphabet[n]));
-    if (symbol === undefined && !" ,".includes(text[0])) throw new Error(`"${text}" does not start with a symbol.`);
+    if (symbol === undefined && !" ,".includes(text[0])) throw new Error(`"${text}" does not start with a symbol. The symbols are ${listed}.`);
     if (symbol !== undefined) numbers.push(symbol);
     text = text.slice(symbol === undefined ? 1 : DATA.alphabet[symbol].length);
   }
@@ -27,8 +28,22 @@ function say(text, isOdd) {
   byId("status").classList.toggle("differs", isOdd);
 }
 
+// Marks a state in the diagram, or none for null, and hides the panels until `show` has filled them.
+function reset(state) {
+  for (const part of document.querySelectorAll("#diagram :is(.node, .edge)")) {
+    part.classList.toggle("current", part.id === `state-${state}` || part.id.startsWith(`arrow-${state}-`));
+  }
+  for (const id of ["deciding", "output", "looks", "readings", "clouds"]) byId(id).hidden = true;
+}
+
+function refuse(reason) {
+  reset(null);
+  byId("read").value = "";
+  say(reason, true);
+}
+
 function choose(numbers, read = numbers.length, isTyped = false) {
-  if (numbers.length > DATA.length) return say(`Here a word has up to ${DATA.length} symbols.`, true);
+  if (numbers.length > DATA.length) return refuse(`Here a word has up to ${DATA.length} symbols.`);
   if (model) {
     const shared = numbers.findIndex((symbol, n) => symbol !== word[n]), kept = shared < 0 ? numbers.length : shared;
     steps = run(steps.slice(0, DATA.prompt.length + kept), numbers.slice(kept));
@@ -37,30 +52,30 @@ function choose(numbers, read = numbers.length, isTyped = false) {
   position = Math.min(Math.max(read, 0), word.length);
   if (!isTyped) byId("prefix").value = spell(word);
   Object.assign(byId("position"), { max: word.length, value: position });
+  byId("read").value = `${position} of ${word.length} read`;
   if (location.protocol !== "about:") history.replaceState(null, "", `#word=${word.join(".")}&read=${position}`);  // a notebook's iframe has no URL
   show();
 }
 
 function show() {
   const prefix = word.slice(0, position), state = stateOf(DATA.automaton, prefix);
-  for (const part of document.querySelectorAll("#diagram :is(.node, .edge)")) {
-    part.classList.toggle("current", part.id === `state-${state}` || part.id.startsWith(`arrow-${state}-`));
-  }
+  reset(state);
   const [frame, current] = [byId("diagram"), byId(`state-${state}`)].map((part) => part?.getBoundingClientRect());
   if (current) byId("diagram").scrollLeft += current.x + current.width / 2 - frame.x - frame.width / 2;
   const isLive = DATA.automaton.live[state], past = model ? steps.slice(0, DATA.prompt.length + position) : [];
-  byId("live").hidden = !isLive || !past.length;
-  byId("readings").hidden = !isLive || !position || !DATA.summaries.length;
   if (!isLive) return say(forbidden(prefix), true);
+  byId("readings").hidden = byId("deciding").hidden = !position || !DATA.summaries.length;
   showSummaries(prefix);
-  if (!past.length) return say(...verdict(prefix, null));
+  // Without the live model, its label is known only on the listed wrong words.
+  if (!past.length) return say(...verdict(prefix, DATA.wrongWords.find((one) => `${numbered(one.word)}` === `${prefix}`)?.got ?? null));
 
   const { logits } = run(past, range(symbols + DATA.prompt.length, DATA.suffix)).at(-1);
   say(...verdict(prefix, position || DATA.hasEmpty ? labelOf(logits) : null));
+  byId("output").hidden = byId("looks").hidden = false;
   showOutputs(logits, DATA.typical[state]);
   showAttention(past.at(-1).attention, prefix.map((n) => DATA.alphabet[n]));
   const cloud = DATA.clouds.find((one) => one.states.includes(state));
-  byId("now").hidden = byId("later").hidden = !cloud;
+  byId("clouds").hidden = !cloud;
   if (cloud) showClouds(cloud, past.at(-1), position < DATA.length ? run(past, [cloud.symbol]).at(-1) : null);
 }
 
@@ -71,7 +86,7 @@ function verdict(prefix, own) {
     .filter(([, machine]) => machine).map(([name, machine]) => [name, machine.labels[stateOf(machine, prefix)], machine.unscored])
     .filter(([, label]) => label !== null);
   if (!theirs.length) return [`${start}, which has no label.`, false];
-  if (own === null) return [`${start}, labelled "${theirs[0][1]}".`, false];
+  if (own === null) return [`${start}, where ${theirs.map(([name, label]) => `${name} gives "${label}"`).join(" and ")}.`, false];
   if (theirs.every(([, label, unscored]) => isSameLabel(without(own, unscored), label))) return [`${start}. The model and the automaton both give "${theirs[0][1]}".`, false];
   return [`${start}. They differ: the model gives "${own}", ${theirs.map(([name, label]) => `${name} gives "${label}"`).join(", ")}.`, true];
 }
@@ -104,22 +119,25 @@ byId("prefix").oninput = (event) => {
     const numbers = parse(event.target.value);
     choose(numbers, numbers.length, true);
   } catch (error) {
-    say(error.message, true);
+    refuse(error.message);
   }
 };
 for (const n of range(0, Math.min(symbols, MAX_BUTTONS))) {
   const button = byId("symbols").appendChild(make("button", { "aria-label": `Add ${DATA.alphabet[n]}` }, DATA.alphabet[n]));
   button.onclick = () => choose(word.toSpliced(position, 0, n), position + 1);
 }
+byId("prefix").classList.toggle("spaced", !isJoined);
 byId("random").onclick = () => choose(randomWord());
 byId("back").onclick = () => choose(word, position - 1);
 byId("next").onclick = () => choose(word, position + 1);
 byId("position").oninput = (event) => choose(word, +event.target.value);
 byId("wrong").hidden = !DATA.differing;
-for (const [id, names] of [["wrong", DATA.differing], ["show-wrong", DATA.differing], ["show-nearest", DATA.nearest]]) {
-  byId(id)?.addEventListener("click", () => {
+const examples = [[byId("wrong"), DATA.differing], [byId("show-wrong"), DATA.differing], [byId("show-nearest"), DATA.nearest]];
+for (const button of document.querySelectorAll("button.word")) examples.push([button, DATA.wrongWords[button.dataset.row].word]);
+for (const [button, names] of examples) {
+  button?.addEventListener("click", () => {
     choose(numbered(names));
-    byId("prefix").scrollIntoView({ block: "nearest" });
+    if (!byId("stepper").contains(button)) byId("stepper").scrollIntoView();
   });
 }
 addEventListener("hashchange", followAddress);

@@ -13,6 +13,7 @@ const STEPS = {
   At: (term, own, before, now) => (now[term.clock] === term.place ? now[term.of] : own),
   Sum: (term, own, before, now) => now[term.one] + term.sign * now[term.other],
   Modulo: (term, own, before, now) => ((now[term.of] % term.modulus) + term.modulus) % term.modulus,
+  Number: (term, own, before, now) => term.numbers.at(now[term.of]),
   Node: (term, own, before, now, symbol) => term.levels.target[own]?.[symbol],
   Tabled: (term, own, before, now, symbol) => DATA.terms[term.node].levels.letter[before[term.node]]?.[symbol],
 };

@@ -75,7 +75,8 @@ def pump(
             if search.shorten([families[row] for row in margins.argsort()], length) or length == longest:
                 break
             # Sort by the margin that is predicted for the next round, if it falls again by as much as in this one.
-            order = (margins - np.nan_to_num(before - margins).clip(0)).argsort(kind="stable")
+            with np.errstate(invalid="ignore"):  # a word that is not scored has an infinite margin
+                order = (margins - np.nan_to_num(before - margins).clip(0)).argsort(kind="stable")
             families, before, length = [families[row] for row in order], margins[order], min(2 * length, longest)
             bar.update()
     return [LeastMargins(search.least), *search.found]
