@@ -1,6 +1,7 @@
 """`./run python benchmarks [NAME...]` prints each benchmark as a Markdown table."""
 
-import sys
+import argparse
+import os
 import warnings
 from importlib import import_module
 
@@ -34,9 +35,17 @@ NAMES = (
     "first_run",
 )
 
+parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")
+parser.add_argument("--published", metavar="FOLDER", help="a folder with clones of published models' repositories")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(NAMES):
+    parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(NAMES)}")
+if arguments.published:
+    os.environ[import_module("harness").PUBLISHED_VARIABLE] = arguments.published
+    if not import_module("checkpoints").published():
+        parser.error(f"{arguments.published} holds none of the checkpoints that docs/benchmarks.md lists")
 warnings.simplefilter("ignore")
-for name in sys.argv[1:] or NAMES:
-    if name not in NAMES:
-        sys.exit(f"there is no benchmark {name}; choose from {', '.join(NAMES)}")
+for name in arguments.names or NAMES:
     print(f"\n## {name}\n", flush=True)
     import_module(f"bench_{name}").main()

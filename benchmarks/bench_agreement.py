@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 import torch
-from bench_trained import gpt2_folder
-from harness import ROOT, SHARED, backend_for, header, row
+from checkpoints import available, checkpoint
+from harness import ROOT, backend_for, header, row
 
 import cachestate as cs
 from cachestate.automata.paths import PathSampler
@@ -55,12 +55,10 @@ def near_ties() -> None:
 
 
 def gaps() -> None:
-    cases = {"our ring": (ROOT / "examples/ring.pt", cs.load_automaton("zoo:ring"), {})}
-    names = "huang/tomita4", "deep/no000", "deep/flipflop", "deep/no000_three_blocks"
-    cases |= {name: gpt2_folder(name) for name in names if SHARED.is_dir()}
     header("Checkpoint", "Gap in calibration", "Largest gap", "Ratio")
-    for name, (path, truth, options) in cases.items():
-        backend = backend_for(cs.load_model(path), **options)
+    for name in available("examples/ring.pt", "huang/tomita4"):
+        model, truth, options = checkpoint(name).load()
+        backend = backend_for(model, **options)
         with evaluating():
             calibration, length, largest = calibrate(backend, SimdBackend.of(backend)), backend.task.max_length, 0.0
             words = PathSampler(truth, length, backend.task.sink).draw(

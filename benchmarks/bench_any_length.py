@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from harness import ROOT, SHARED, header, isolated, row, timed, warm_up
+from checkpoints import example, trained
+from harness import ROOT, header, isolated, row, timed, warm_up
 
 import cachestate as cs
 from cachestate.automata.runs import length_of
-from cachestate.automata.words import random_walks
 from cachestate.models.transformer import network_of
 
 sys.path.append(str(ROOT / "tests"))
@@ -19,34 +19,33 @@ from long_words import KINDS, last_logits, outcome  # noqa: E402
 
 BINS = 50, 100, 150, 250, 500, 1000, 2000  # the greatest length in each
 TOKENS = 4000  # in each bin's batch, so that all bins get about the same time
-SHARPER = 2.4  # the factor on some_one's queries that moves its first failure past a billion symbols
+TRAINED = {  # the language, the position encoding, the blocks and the heads
+    "some 1": ("0*1(0|1)*", "none", 1, 1),
+    "three 1s": ("0*10*10*1(0|1)*", "none", 1, 2),
+    "both symbols": ("(00*1|11*0)(0|1)*", "none", 1, 2),
+    "ends in 1, ALiBi": ("(0|1)*1", "alibi", 1, 2),
+    "0 and later 1": ("1*00*1(0|1)*", "none", 2, 2),
+    "no 000, rotary": ("(0?0?1)*0?0?", "rotary", 2, 2),
+}
 MODELS = {"counts": 200, "alibi": 100, "window": 100, "two blocks": 50}  # with planted flaws
 
 
-def trained() -> Iterator[tuple[str, cs.Transformer, cs.Automaton]]:
-    ends_in_01 = cs.Automaton("01", [[1, 0], [1, 2], [1, 0]], ["reject", "reject", "accept"])
-    yield "examples/alibi.pt", cs.load_model(ROOT / "examples" / "alibi.pt"), ends_in_01
-    for folder in sorted((SHARED / "models" / "unbounded").glob("*")):
-        model, truth = cs.load_model(folder / "model.pt"), cs.load_automaton(folder / "truth.json")
-        yield folder.name, model, truth
-        if folder.name == "some_one":
-            weights = {name: SHARPER ** name.endswith("_Q") * tensor for name, tensor in model.weights.items()}
-            yield "some_one, sharper", cs.Transformer.from_weights(model.config, weights), truth
+def models() -> Iterator[tuple[str, cs.Transformer, cs.Automaton]]:
+    yield "examples/alibi.pt", *example("alibi", "regex:(0|1)*01").load()[:2]
+    for name, (pattern, encoding, blocks, heads) in TRAINED.items():
+        shape = {"position_encoding": encoding, "blocks": blocks, "heads": heads}
+        yield name, *trained(name, f"regex:{pattern}", width=16, max_length=50, steps=600, **shape).load()[:2]
 
 
 def is_wrong(model: cs.Transformer, truth: cs.Automaton, logits: np.ndarray, states: np.ndarray) -> np.ndarray:
-    """Compare logits [..., output] with the labels of states [...]. A label with a dead state is a set of tokens."""
-    names = model.config.get("outputs") or model.config["vocab"]
-    wanted = np.array([[name in label.split(",") for name in names] for label in truth.labels])[states]
-    if "dead" in truth.labels:
-        return ((logits > 0) != wanted)[..., [name != "<bos>" for name in names]].any(-1)
+    """Compare logits [..., output] with the labels of states [...]."""
+    wanted = np.array([[name == label for name in model.config["outputs"]] for label in truth.labels])[states]
     return ~np.take_along_axis(wanted, logits.argmax(-1)[..., None], -1)[..., 0]
 
 
 def by_default(model: cs.Transformer, truth: cs.Automaton) -> tuple:
     warm_up()
-    labels = "support" if "dead" in truth.labels else "argmax"
-    verdict, seconds = timed(lambda: cs.evaluate(model, truth, labels=labels).expect)
+    verdict, seconds = timed(lambda: cs.evaluate(model, truth).expect)
     word = verdict.counterexample
     if word is not None and model.config["positional_embedding_type"] != "rotary":  # which the oracle lacks
         state = truth.start
@@ -59,16 +58,15 @@ def by_default(model: cs.Transformer, truth: cs.Automaton) -> tuple:
 
 @torch.no_grad()
 def by_sampling(model: cs.Transformer, truth: cs.Automaton, seconds: float) -> tuple[str, str]:
-    """Draw random live words for each bin in turn. Return the shortest wrong prefix's length, and the words drawn."""
+    """Draw random words for each bin in turn. Return the shortest wrong prefix's length, and the words drawn."""
     network, rng, delta = network_of(model).to(torch.float32), np.random.default_rng(0), np.array(truth.delta)
-    is_live = 1.0 * (np.array(truth.labels) != "dead")[delta]
     ids = np.array([model.config["vocab"].index(symbol) for symbol in truth.alphabet])
     started, shortest, drawn = time.perf_counter(), np.inf, 0
     for length in itertools.cycle(BINS):
         if time.perf_counter() - started > seconds:
             break
         starts = np.full(TOKENS // length, truth.start)
-        words = random_walks(starts, lambda at, by: delta[at, by], lambda at, _: is_live[at], length, rng)
+        words = rng.integers(len(ids), size=(len(starts), length))
         states = np.array([*itertools.accumulate(words.T, lambda at, by: delta[at, by], initial=starts)]).T
         tokens = np.pad(ids[words], [(0, 0), (1, 0)], constant_values=model.config["vocab"].index("<bos>"))
         wrong = is_wrong(model, truth, network(torch.from_numpy(tokens)).numpy(), states).any(0)
@@ -89,7 +87,7 @@ def planted(kind: str) -> list:
 
 def main() -> None:
     header("Model", "Proved to", "Wrong at", "Seconds", "Peak MB", "Sampling: wrong at", "Words sampled")
-    for name, model, truth in trained():
+    for name, model, truth in models():
         cells, peak = isolated(by_default, model, truth)
         row(name, *cells, peak, *isolated(by_sampling, model, truth, cells[-1])[0])
     print()

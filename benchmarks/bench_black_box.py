@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import ROOT, SHARED, header, row, timed, warm_up
+from harness import ROOT, header, row, timed, warm_up
 
 import cachestate as cs
 
@@ -57,7 +57,7 @@ def main() -> None:
 def models() -> list[tuple[str, Callable, dict[str, Any], str]]:
     found = []
     scripts = [("LSTM, width 16", ROOT / "examples/models/lstm.py", "zoo:parity")]
-    scripts += [("`encoder`, as a function", SHARED / "models/encoder/model.py", "zoo:tomita4")] * SHARED.is_dir()
+    scripts += [("`encoder`, as a function", ROOT / "examples/models/encoder.py", "zoo:tomita4")]
     for name, path, expected in scripts:
         script = runpy.run_path(str(path))
         module, names = script["model"].eval(), {key: script[key] for key in ("vocab", "outputs")}

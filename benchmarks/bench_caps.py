@@ -26,7 +26,7 @@ SIZES = {  # width, length, symbols
     "4,096 positions": (48, 4095, 2),
     "2,000 symbols": (48, 23, 2000),
 }
-COMMANDS = "extract", "certify", "explain", "probabilistic", "hidden"
+COMMANDS = "extract", "certify", "explain", "probabilistic", "hidden", "evaluate", "repair"
 SHARPER = 25  # an untrained model's logits are scaled by this, or every word would get the same probabilities
 LEAD = 40  # of one symbol's logit where a proof is asked for, so that no wrong word ends it early
 
@@ -44,6 +44,17 @@ def ask(command: str, model: object, **options: float) -> None:
     if command == "explain":
         with tempfile.TemporaryDirectory() as folder:
             cs.explain(model, **options).save(Path(folder) / "page.html")
+    elif command in ("evaluate", "repair"):
+        model = cs.load_model(model)
+        symbols = [model.config["vocab"][token] for token in model.config["alphabet"]]
+        following = dict(zip(symbols, [*symbols[1:], symbols[0]]))
+        if command == "evaluate":
+            world = cs.World(symbols, symbols[0], lambda last, symbol: None if symbol == last else symbol)
+            _ = cs.evaluate(model, world, myhill_nerode=True, failures=True, samples=10**6, **options).report
+        else:
+            _ = cs.repair(
+                model, cs.World(symbols, symbols[0], lambda _, symbol: symbol, following.get), **options
+            ).report
     elif command in ("extract", "certify"):
         _ = cs.extract(model, certify=command == "certify", **options).report
     else:

@@ -1,10 +1,10 @@
-"""The cascade beside enumeration, AALpy's KV learner and the reference sketch, on models from Tracr's own compiler."""
+"""The cascade beside enumeration and AALpy's KV learner, on compiled models."""
 
 import random
 import tempfile
 from pathlib import Path
 
-from harness import SHARED, header, isolated, row, sketch, timed, warm_up
+from harness import header, isolated, row, timed, warm_up
 from peers import float32_backend, learn
 from tracr.rasp import rasp
 
@@ -12,7 +12,6 @@ import cachestate as cs
 
 NEEDLE = "".join(random.Random(0).choices("01", k=40))
 CASES = {"parity": 64, "tomita4": 64, "ring": 48, "needle": 64}
-LONG_RING = 128  # positions; there Tracr's weights are wrong on some words, and the classes are too many to follow
 ENUMERATION_SECONDS, LEARNER_SECONDS = 5, 40
 
 
@@ -35,19 +34,8 @@ def program(name: str) -> tuple[rasp.SOp, list[str]]:
 
 
 def build(name: str, length: int, path: Path) -> None:
-    """By Tracr's own compiler where the reference sketches are at hand, and else by ours."""
-    if not SHARED.is_dir():
-        ours = program(name)[0] if name in ("parity", "needle") else f"zoo:{name}"
-        cs.compile(ours, alphabet="01", max_length=length, strategy="scan" if name == "tomita4" else "auto").save(path)
-        return
-    programs, tomita = sketch("programs"), cs.load_automaton("zoo:tomita4")
-    makers = {"ring": programs.ring, "tomita4": lambda: programs.scan(tomita.delta, tomita.labels, length)}
-    expression, alphabet = makers[name]() if name in makers else program(name)
-    weights, outputs, _ = programs.build(expression, alphabet, length)
-    outputs = [{"True": "accept", "False": "reject"}.get(str(output), str(output)) for output in outputs]
-    cs.Transformer.from_weights({"vocab": ["<bos>", *alphabet], "outputs": outputs, "empty_word": False}, weights).save(
-        path
-    )
+    source = program(name)[0] if name in ("parity", "needle") else f"zoo:{name}"
+    cs.compile(source, alphabet="01", max_length=length, strategy="scan" if name == "tomita4" else "auto").save(path)
 
 
 def right(name: str, found: cs.Automaton | None, length: int) -> str:
@@ -64,9 +52,6 @@ def right(name: str, found: cs.Automaton | None, length: int) -> str:
 def measure(method: str, name: str, path: Path) -> tuple[float, str]:
     warm_up()
     model, length = cs.load_model(path), CASES[name]
-    if method == "sketch":
-        weights, module = {key: value.to_dense().numpy() for key, value in model.weights.items()}, sketch("cascade")
-        return timed(lambda: module.cover(module.extract(weights, length)[0]), 2)[1], "not checked"
     if method == "AALpy KV":
         backend = float32_backend(model)
         found, seconds = timed(lambda: learn(backend, "KV", LEARNER_SECONDS))
@@ -76,35 +61,11 @@ def measure(method: str, name: str, path: Path) -> tuple[float, str]:
     return seconds, f"{right(name, result.automaton, length)}; exact to {result.exact_length}"
 
 
-def measure_long(path: Path, expect: str | None) -> tuple:
-    warm_up()
-    model = cs.load_model(path)
-    result, seconds = timed(lambda: cs.extract(model, expect=expect))
-    hypothesis = result.expect or result
-    word = "-" if hypothesis.counterexample is None else len(hypothesis.counterexample)
-    return seconds, result.report["covered_length"], result.states, hypothesis.exact_length, word
-
-
-def long_ring() -> None:
-    header("Model", "N", "Held against", "Seconds", "Covered to", "States", "Exact to", "Differing word", "Peak MB")
-    with tempfile.TemporaryDirectory() as folder:
-        isolated(build, "ring", LONG_RING, path := Path(folder) / "model.pt")
-        for expect in None, "zoo:ring":
-            cells, peak = isolated(measure_long, path, expect)
-            row("ring", LONG_RING, expect or "its own automaton", *cells, peak)
-
-
-def beside_others() -> None:
+def main() -> None:
     header("Model", "N", "Method", "Seconds", "Peak MB", "Answer")
     with tempfile.TemporaryDirectory() as folder:
         for name, length in CASES.items():
             isolated(build, name, length, path := Path(folder) / "model.pt")
-            for method in ["cascade", *["sketch"] * SHARED.is_dir(), "enumeration", "AALpy KV"]:
+            for method in "cascade", "enumeration", "AALpy KV":
                 (seconds, answer), peak = isolated(measure, method, name, path)
                 row(name, length, method, seconds, peak, answer)
-
-
-def main() -> None:
-    beside_others()
-    print()
-    long_ring()

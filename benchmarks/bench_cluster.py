@@ -5,21 +5,21 @@ import os
 import signal
 import threading
 
-from bench_trained import gpt2_folder
+from checkpoints import available, checkpoint
 from distributed import LocalCluster
-from harness import ROOT, SHARED, header, row, timed, warm_up
+from harness import header, row, timed, warm_up
 
 import cachestate as cs
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
-CHECKPOINT = "huang/tomita4"  # bounds gain nothing on it, so its time goes to the words that workers share
+CHECKPOINT = "trained tomita4"  # bounds gain nothing on it, so its time goes to the words that workers share
 KILLED_AFTER = 0.5  # of the time that the run took with both workers
 
 
 def main() -> None:
+    available(CHECKPOINT)
     warm_up()
-    path, _, options = gpt2_folder(CHECKPOINT) if SHARED.is_dir() else (ROOT / "examples/ring.pt", None, {})
-    model = cs.load_model(path)
+    model, _, options = checkpoint(CHECKPOINT).load()
 
     def extraction(name: str, scheduler: str | None) -> float:
         result, seconds = timed(lambda: cs.extract(model, **options, scheduler=scheduler))

@@ -4,18 +4,18 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from bench_trained import checkpoints
+from checkpoints import available, checkpoint
 from harness import header, isolated, row, timed, warm_up
 
 import cachestate as cs
 import cachestate.explanation  # noqa: F401  (start-up)
 
-MODELS = "our ring", "nanoGPT ring", "D2", "tomita4", "flipflop"
+MODELS = "examples/ring.pt", "trained tomita4", "huang/D2", "huang/tomita4"
 
 
 def explained(name: str) -> list:
     warm_up()
-    path, _, options = checkpoints()[name]
+    path, options = checkpoint(name).path, checkpoint(name).options
 
     def command() -> dict:
         with tempfile.TemporaryDirectory() as folder:
@@ -31,6 +31,6 @@ def explained(name: str) -> list:
 def main() -> None:
     heads, shares = ("Named", "Not needed", "Unnamed"), ("Kept", "At the last symbol", "With no formulas", "State told")
     header("Checkpoint", *heads, *shares, "Seconds", "Peak MB")
-    for name in (name for name in MODELS if name in checkpoints()):
+    for name in available(*MODELS):
         found, peak = isolated(explained, name)
         row(name, *found, peak)

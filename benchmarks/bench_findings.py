@@ -63,7 +63,11 @@ def heads(name: str, model: cs.Transformer) -> None:
     row("all", "", "", "", f"{report['replaced']['kept']:.3f}", f"{report['replaced']['kept_without']:.3f}")
     sets = report["level_sets"]
     print("\nThe state follows from", [term["formula"] for term in sets["terms"]], f"on {sets['accuracy']:.3f}.")
-    print(report["wrong_word"] and report["wrong_word"]["text"])
+    print(report["mechanism"], report["why_wrong"], "", sep="\n")
+    header("Prefix length", "Samples", "The label stays", "Right with its own cache", "Right with the shortest word's")
+    for own in report["replacement"]:
+        stays = interval_text(own | {"value": own["share"]})
+        row(own["length"], own["samples"], stays, own["right_with_own"], own["right_with_shortest"])
 
 
 def main() -> None:

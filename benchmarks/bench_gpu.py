@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from bench_trained import gpt2_folder
 from bench_tree import untrained, words_a_second
-from harness import SHARED, backend_for, header, row, timed
+from checkpoints import available, checkpoint
+from harness import backend_for, header, row, timed
 
 import cachestate as cs
 from cachestate.automata.tabulation import AutomatonSpec
@@ -19,14 +19,9 @@ WIDTHS = {48: (19, 24), 256: (16, 22), 1024: (11, 19)}  # to the lengths that ta
 SEARCH_SECONDS = 5
 
 
-def checkpoint(name: str) -> tuple[cs.Transformer, cs.Automaton, dict]:
-    folder, truth, options = gpt2_folder(name)
-    return cs.load_model(folder), truth, options
-
-
 def enumeration() -> None:
     cases = {f"untrained, width {width}": ((*untrained(width, ends[1]), {}), ends) for width, ends in WIDTHS.items()}
-    cases |= {name: (checkpoint(name), (24, 30)) for name in ["huang/tomita4"] if SHARED.is_dir()}
+    cases |= {name: (checkpoint(name).load(), (24, 30)) for name in available("huang/tomita4")}
     header("Model", "Two cores", "GPU", "Ratio", "GPU, TFLOP/s")
     for name, ((model, automaton, options), lengths) in cases.items():
         rates = []
@@ -39,8 +34,8 @@ def enumeration() -> None:
 
 def whole_runs() -> None:
     header("Checkpoint", "Device", "Exact to", "Wrong word", "Seconds", f"Search alone, in {SEARCH_SECONDS} s")
-    for name in "huang/tomita4", "deep/flipflop":
-        model, truth, options = checkpoint(name)
+    for name in available("huang/tomita4"):
+        model, truth, options = checkpoint(name).load()
         for device in DEVICES:
             result, seconds = timed(lambda: cs.extract(model, **options, device=device))  # noqa: B023
             mixed = MixedPrecisionBackend(backend_for(model, **options, device=device))
@@ -61,6 +56,6 @@ def main() -> None:
     torch.set_num_threads(2)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; in millions of words a second\n")
     enumeration()
-    if SHARED.is_dir():
+    if available("huang/tomita4"):
         print()
         whole_runs()

@@ -2,7 +2,8 @@
 
 import numpy as np
 from aalpy.learning_algs import run_Alergia
-from harness import ROOT, SHARED, backend_for, header, isolated, row, timed, warm_up
+from checkpoints import available, checkpoint
+from harness import backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
 from cachestate.automata.compare import without_empty_word
@@ -16,11 +17,7 @@ from cachestate.util.thread_pools import evaluating
 from cachestate.verification.schedule import Schedule
 from cachestate.verification.verifier import Settings
 
-MODELS = {
-    "ring": (ROOT / "examples/ring.pt", {}),
-    "rrxor": (SHARED / "models/shai/rrxor/509376000.pt", {"vocab": "01"}),
-    "mess3": (SHARED / "models/shai/mess3/629209600.pt", {"vocab": "012"}),
-}
+MODELS = "examples/ring.pt", "shai/rrxor", "shai/mess3"
 WORDS = 20_000, 200_000  # for Alergia
 EPSILONS = 0.5, 0.05, 0.005  # of its test; the one whose result is nearest to the model is shown
 START = "start"  # the output that Alergia wants in front of every word
@@ -33,7 +30,7 @@ def cells(states: int, distance: object, seconds: float) -> list:
 def ours(name: str, fit: str) -> list:
     """With loading the model, and measuring the distance."""
     warm_up()
-    path, options = MODELS[name]
+    path, options = checkpoint(name).path, checkpoint(name).options
     result, seconds = timed(lambda: cs.extract(path, fit=fit, **options))
     dead = fit == "probabilistic" and "dead" in result.automaton.labels
     return cells(result.states - dead, result.distance, seconds)
@@ -67,7 +64,7 @@ def drawn(backend: Backend, count: int) -> list[list[str]]:
 @evaluating()
 def alergia(name: str, count: int) -> list:
     """With drawing the words, and one run of the learner."""
-    path, options = MODELS[name]
+    path, options = checkpoint(name).path, checkpoint(name).options
     backend = backend_for(cs.load_model(path), **options)
     words, drawing = timed(lambda: drawn(backend, count))
     tried = []
@@ -87,10 +84,10 @@ def alergia(name: str, count: int) -> list:
 
 def main() -> None:
     header("Model", "Method", "Live states", "Mean total variation", "KL", "Seconds", "Peak MB")
-    for name in (name for name, (path, _) in MODELS.items() if path.exists()):
+    for name in available(*MODELS):
         for fit in "hidden", "probabilistic":
             found, peak = isolated(ours, name, fit)
             row(name, f"`--fit {fit}`", *found, peak)
-        for count in WORDS[: 1 if name == "ring" else None]:  # the ring's longer words would take 6 GB
+        for count in WORDS[: 1 if name == MODELS[0] else None]:  # the ring's longer words would take 6 GB
             found, peak = isolated(alergia, name, count)
             row(name, f"Alergia, {count:,} words", *found, peak)

@@ -1,14 +1,13 @@
 """Trained models proved by bounds: how far and how soon, beside trying every word. Draws docs/proofs.svg."""
 
-import json
 import time
 from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from bench_trained import gpt2_folder
 from bench_tree import untrained
-from harness import ROOT, SHARED, backend_for, header, isolated, row, timed, warm_up
+from checkpoints import available, checkpoint
+from harness import ROOT, backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
 from cachestate.automata.counting import count_by_end_state
@@ -26,41 +25,24 @@ from cachestate.verification.evidence import Proved
 from cachestate.verification.exhaustive.planner import ExhaustiveTest
 
 CAPS = {  # --seconds
-    "example": 180,
-    "deep/evenpairs": 180,
-    "deep/no000": 180,
-    "deep/no000_three_blocks": 600,
-    "deep/no0110": 600,
-    "huang/tomita4": 180,
+    "examples/two_blocks.pt": 60,
+    "repaired tomita4": 60,
+    "trained tomita4": 60,
+    "huang/tomita2": 60,
+    "huang/tomita4": 60,
     "arena/cumsum": 60,
-    "taysir": 300,
+    "taysir": 60,
 }
-DRAWN = "deep/evenpairs", "deep/no000", "deep/no000_three_blocks", "deep/no0110"
-LONGEST_WALK = 15  # seconds. Longer walks are reckoned from the last, by their numbers of words.
+DRAWN = "examples/two_blocks.pt", "repaired tomita4"
+LONGEST_WALK = 5  # seconds. Longer walks are reckoned from the last, by their numbers of words.
 LONGEST_CHECK = 10**7  # words, in a certificate by enumeration that is checked here
 WIDE, WIDE_LENGTH = 256, 20
-
-
-def checkpoint(name: str) -> tuple[cs.Transformer, cs.Automaton, dict]:
-    if name == "example":
-        return cs.load_model(ROOT / "examples/two_blocks.pt"), cs.load_automaton("zoo:even_pairs"), {}
-    if name.startswith(("deep", "huang")):
-        path, truth, options = gpt2_folder(name)
-        return cs.load_model(path), truth, options
-    folder = SHARED / "models" / name
-    options = {"vocab": json.loads((folder / "vocab.json").read_text())}
-    if name == "taysir":
-        options |= {"prompt": ["<cls>", "<start>"], "suffix": ["<end>"], "outputs": ["reject", "accept"]}
-    else:
-        options |= {"outputs": ["neg", "zero", "pos"]}
-    path = folder / ("model.pth" if name == "taysir" else "cumsum_model.pt")
-    return cs.load_model(path), cs.load_automaton(folder / "truth.json"), options | {"max_length": 20}
 
 
 def proof(name: str) -> tuple[list, dict[int, float]]:
     """A row, and the second of the run at which bounds had proved each length."""
     warm_up()
-    (model, truth, options), step, reached = checkpoint(name), Prover.step, {}
+    (model, truth, options), step, reached = checkpoint(name).load(), Prover.step, {}
 
     def noting(prover: Prover, *arguments: object) -> bool:
         goes_on = step(prover, *arguments)
@@ -85,15 +67,15 @@ def proof(name: str) -> tuple[list, dict[int, float]]:
 def walks(name: str) -> tuple[dict[int, float], int]:
     """The seconds that trying every word takes to each length, and the last length at which that was measured."""
     warm_up()
-    model, truth, options = checkpoint(name)
+    model, truth, options = checkpoint(name).load()
     mixed, moves, seconds = MixedPrecisionBackend(backend_for(model, **options)), live_moves(truth, "dead"), {}
-    words = count_by_end_state(moves, options["max_length"], np.inf).sum(1)
+    words = count_by_end_state(moves, mixed.task.max_length, np.inf).sum(1)
 
     def walk(length: int) -> None:
         ExhaustiveTest(mixed, truth, moves, [float("inf")], SerialExecutor()).advance(length, 0, Budget(1e15))
 
     with evaluating():
-        for length in range(12, options["max_length"]):
+        for length in range(12, mixed.task.max_length):
             seconds[length] = timed(partial(walk, length), 2)[1]
             if seconds[length] > LONGEST_WALK:
                 break
@@ -116,8 +98,8 @@ def wide_case() -> list:
 def draw(bounds: dict[str, dict[int, float]], tried: dict[str, tuple[dict[int, float], int]]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 5), layout="constrained")
-    panels = figure.subplots(2, 2, sharex=True, sharey=True)
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for panel, name in zip(panels.flat, DRAWN):
         (seconds, measured), proved = tried[name], bounds[name]
         panel.step(list(proved.values()), list(proved), where="post", color=BLUE, label="bounds, within a whole run")
@@ -127,27 +109,24 @@ def draw(bounds: dict[str, dict[int, float]], tried: dict[str, tuple[dict[int, f
         panel.plot(
             times[lengths >= measured], lengths[lengths >= measured], ":", color=ORANGE, label="the same, reckoned"
         )
-        panel.set(title=name.removeprefix("deep/"), xscale="log", xlim=(1, 600), ylim=(0, 66))
+        panel.set(title=name, xlabel="seconds", xscale="log", xlim=(0.3, 600), ylim=(0, 50))
         panel.set_xticks([1, 10, 100, 600], ["1", "10", "100", "600"])
         panel.spines[["top", "right"]].set_visible(False)
     figure.supylabel("every word is right up to this length", fontsize="medium")
-    for panel in panels[1]:
-        panel.set_xlabel("seconds")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     save_figure(figure, ROOT / "docs/proofs.svg")
 
 
 def main() -> None:
-    names = list(CAPS) if SHARED.is_dir() else ["example"]
-    tried, bounds = {name: isolated(walks, name)[0] for name in DRAWN if name in names}, {}
+    names = available(*CAPS)
+    tried, bounds = {name: isolated(walks, name)[0] for name in DRAWN}, {}
     columns = "Range", "Bounds to", "Certified to", "Next is open for", "Wrong word", "Seconds", "Check s", "Peak MB"
     header("Checkpoint", "Cap", "Tried in the cap", *columns)
     for name in names:
         (cells, bounds[name]), peak = isolated(proof, name)
         in_cap = [length for length, seconds in tried.get(name, [{}])[0].items() if seconds <= CAPS[name]]
         row(name, CAPS[name], max(in_cap, default="-"), *cells, peak)
-    if tried:
-        draw(bounds, tried)
+    draw(bounds, tried)
     print()
     header("Width", "Heads", "Cases", "Proved to", "Seconds a case")
     row(*isolated(wide_case)[0])

@@ -9,19 +9,15 @@ import time
 from pathlib import Path
 
 import torch
-from harness import ROOT, SHARED, header, row
+from checkpoints import available, checkpoint
+from harness import ROOT, header, row
 
 import cachestate as cs
 from cachestate.models.transformer import network_of
 
 SEEDS = 0, 1, 2
 ZOO_LENGTH = 40
-FLAWED = {  # the range of each, and the length of its shortest known wrong word
-    "deep/flipflop": (64, 19),
-    "huang/tomita4": (150, 49),
-    "wide/tomita4.pt": (40, 35),
-    "unbounded/flipflop_rotary/model.pt": (64, 52),
-}
+FLAWED = "huang/tomita4"
 COLUMNS = "Proved", "Right to", "Wrong at", "Steps", "Weights moved", "Seconds", "Peak MB"
 
 
@@ -54,12 +50,11 @@ def gap_to_transformers(folder: Path) -> float:
 
 
 def repaired(name: str, seed: int) -> list:
-    path, task = SHARED / "models" / name, ["--expect", "zoo:tomita4"]
-    if (truth := (path if path.is_dir() else path.parent) / "truth.json").exists():
-        task = ["--expect", truth, "--labels", "support"]
-    if path.is_dir():
-        task += "--vocab", ",".join([*cs.load_automaton(truth).alphabet, "<bos>", "<sep>", "<eos>", "<pad>"])
-    return command("repair", path, *task, "--max-length", FLAWED[name][0], "--seed", seed)
+    model = checkpoint(name)
+    with tempfile.TemporaryDirectory() as folder:
+        model.truth.save(truth := Path(folder, "truth.json"))
+        task = "--expect", truth, "--labels", "support", "--vocab", ",".join(model.options["vocab"])
+        return command("repair", model.path, *task, "--max-length", model.options["max_length"], "--seed", seed)
 
 
 def certified(language: str) -> list:
@@ -75,11 +70,11 @@ def languages() -> list[str]:
 
 
 def main() -> None:
-    header("Checkpoint", "Range", "Was wrong at", "Seed", *COLUMNS, "Gap to transformers")
-    row("examples/ring.pt", 23, 8, 0, *command("repair", ROOT / "examples" / "ring.pt", "--expect", "zoo:ring"))
-    for name in FLAWED if SHARED.is_dir() else ():
+    header("Checkpoint", "Seed", *COLUMNS, "Gap to transformers")
+    row("examples/ring.pt", 0, *command("repair", ROOT / "examples" / "ring.pt", "--expect", "zoo:ring"))
+    for name in available(FLAWED):
         for seed in SEEDS:
-            row(name.removesuffix("/model.pt"), *FLAWED[name], seed, *repaired(name, seed))
+            row(name, seed, *repaired(name, seed))
     print()
     header("Language", *COLUMNS)
     for language in languages():

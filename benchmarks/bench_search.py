@@ -1,18 +1,13 @@
 """The search for a wrong word, beside other ways to find one, each for the same few seconds."""
 
-import json
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 from aalpy.oracles import RandomWMethodEqOracle, StatePrefixEqOracle
-from bench_trained import checkpoints
-from harness import SHARED, backend_for, header, isolated, row, warm_up
+from checkpoints import available, checkpoint
+from harness import backend_for, header, isolated, row, warm_up
 from peers import ModelSUL, OutOfTime
 
-import cachestate as cs
 from cachestate.automata.compare import reordered
 from cachestate.automata.paths import PathSampler
 from cachestate.automata.tabulation import AutomatonSpec
@@ -26,6 +21,8 @@ from cachestate.verification.counterexamples import confirm
 from cachestate.verification.search.evolution import CounterexampleSearch
 
 SECONDS = 5
+MODELS = "examples/ring.pt", "trained tomita4", "huang/D2", "huang/tomita4", "taysir"
+TAYSIR_LENGTH = 64  # past its first wrong word
 SAMPLED_AT_ONCE = 200
 
 
@@ -45,24 +42,11 @@ class Stepped(ModelSUL):
         return label == "accept" if self.is_dfa else label
 
 
-def flawed() -> dict[str, tuple[Path, cs.Automaton, dict]]:
-    if not SHARED.is_dir():
-        return checkpoints()
-    found = {name: checkpoints()[name] for name in ("nanoGPT ring", "D2", "tomita4", "flipflop")}
-    brackets = {"vocab": ["[start]", "[pad]", "[end]", *"()"], "prompt": ["[start]"], "suffix": ["[end]"]}
-    taysir = {"prompt": ["<cls>", "<start>"], "suffix": ["<end>"], "max_length": 64}
-    taysir["vocab"] = json.loads((SHARED / "models/taysir/vocab.json").read_text())
-    for file, options in ("arena/brackets/brackets_model_state_dict.pt", brackets), ("taysir/model.pth", taysir):
-        path = SHARED / "models" / file
-        options |= {"outputs": ["reject", "accept"], "read_at": "first"}
-        found[path.parent.name] = path, cs.load_automaton(path.with_name("truth.json")), options
-    return found
-
-
 def searches(name: str) -> list:
     warm_up()
-    path, truth, options = flawed()[name]
-    exact, rng = backend_for(cs.load_model(path), **options), np.random.default_rng(0)
+    model, truth, options = checkpoint(name).load()
+    options |= {"max_length": TAYSIR_LENGTH} if name == "taysir" else {}
+    exact, rng = backend_for(model, **options), np.random.default_rng(0)
     backend, task = exact.in_float32(), exact.task
     truth = reordered(truth, task.alphabet).minimal()
     spec = AutomatonSpec(truth, task.user_sink)
@@ -72,13 +56,6 @@ def searches(name: str) -> list:
             MixedPrecisionBackend(exact), spec, Budget(deadline=clock.now() + SECONDS), rng
         ).run(1, task.max_length, None)
         return len(found[0].word) if found else None
-
-    def sketch() -> int | str | None:
-        if options.get("labels") != "support":
-            return "-"
-        arguments = [SHARED / "sketches/evolve.py", path, str(task.max_length), str(2 * SECONDS)]  # of both cores
-        lines = subprocess.run([sys.executable, *arguments], capture_output=True, text=True).stdout.splitlines()
-        return int(lines[-1].split()[2]) if lines else None
 
     def sampling() -> int | None:
         deadline, longest, shortest = time.monotonic() + SECONDS, task.max_length, None
@@ -103,13 +80,13 @@ def searches(name: str) -> list:
         )
 
     with evaluating():
-        lengths = [search(), sketch(), sampling()]
+        lengths = [search(), sampling()]
         lengths += [oracle(RandomWMethodEqOracle, walk_len=task.max_length - 8)]
         lengths += [oracle(StatePrefixEqOracle, walk_len=task.max_length - 4)]
     return [length or "none" for length in lengths]
 
 
 def main() -> None:
-    header("Checkpoint", "Ours", "`evolve.py`", "Sampling live words", "AALpy random W", "AALpy state prefix")
-    for name in flawed():
+    header("Checkpoint", "Ours", "Sampling live words", "AALpy random W", "AALpy state prefix")
+    for name in available(*MODELS):
         row(name, *isolated(searches, name)[0])

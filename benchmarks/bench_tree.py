@@ -1,11 +1,8 @@
-"""Enumeration: beside the sketch `lanes.py`, on one core and two, and beside the machine's matrix products."""
-
-import subprocess
-import sys
+"""Enumeration: on one core and two, and beside the machine's matrix products."""
 
 import torch
-from bench_trained import gpt2_folder
-from harness import SHARED, backend_for, header, isolated, row, timed, warm_up
+from checkpoints import available, checkpoint
+from harness import backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
 from cachestate.automata.counting import count_by_end_state
@@ -16,7 +13,7 @@ from cachestate.util.executors import SerialExecutor
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.exhaustive.planner import ExhaustiveTest
 
-LENGTHS = {"huang/tomita4": 25, "deep/no000": 25}  # some ten million live words
+LENGTHS = {"examples/two_blocks.pt": 22, "huang/tomita4": 25}  # some ten million live words
 WIDTHS = {48: 19, 256: 17}  # to the length, on two symbols
 PRODUCTS = 50  # take about as long as a walk, so that a burst of the machine counts for as little in both
 TURNS = 3  # that the rivals take in turn; each is given its best
@@ -39,21 +36,17 @@ def words_a_second(mixed: MixedPrecisionBackend, automaton: cs.Automaton, length
     return float(count_by_end_state(moves, length).sum()) / seconds
 
 
-def beside_the_sketch(name: str) -> list[float]:
-    folder, truth, options = gpt2_folder(name)
-    mixed, length = MixedPrecisionBackend(backend_for(cs.load_model(folder), **options)), LENGTHS[name]
+def by_cores(name: str) -> list[float]:
+    model, truth, options = checkpoint(name).load()
+    mixed, length = MixedPrecisionBackend(backend_for(model, **options)), LENGTHS[name]
     words_a_second(mixed, truth, 12)  # compiles
-
-    def sketch() -> float:
-        command = [sys.executable, SHARED / "sketches/lanes.py", folder, str(length)]
-        return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-3])
 
     def ours(cores: int) -> float:
         torch.set_num_threads(cores)
         return words_a_second(mixed, truth, length)
 
-    theirs, one, two = map(max, zip(*[(sketch(), ours(1), ours(2)) for _ in range(TURNS)]))
-    return [theirs / 1e6, one / 1e6, two / 1e6, two / theirs, two / one]
+    one, two = map(max, zip(*[(ours(1), ours(2)) for _ in range(TURNS)]))
+    return [one / 1e6, two / 1e6, two / one]
 
 
 def beside_products(width: int) -> list[float]:
@@ -73,12 +66,11 @@ def beside_products(width: int) -> list[float]:
 
 def main() -> None:
     isolated(warm_up)
-    if SHARED.is_dir():
-        header("Checkpoint", "`lanes.py`", "One core", "Two cores", "Over `lanes.py`", "Over one core", "Peak MB")
-        for name in LENGTHS:
-            cells, peak = isolated(beside_the_sketch, name)
-            row(name, *cells, peak)
-        print()
+    header("Checkpoint", "One core", "Two cores", "Ratio", "Peak MB")
+    for name in available(*LENGTHS):
+        cells, peak = isolated(by_cores, name)
+        row(name, *cells, peak)
+    print()
     header("Width", "Length", "Million words a second", "GFLOP/s", "torch's GFLOP/s", "Share", "Peak MB")
     for width, length in WIDTHS.items():
         cells, peak = isolated(beside_products, width)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import ROOT, SHARED, header, isolated, row, timed
+from checkpoints import available, checkpoint
+from harness import ROOT, header, isolated, row, timed
 
 import cachestate as cs
 from cachestate.backends.reference import ReferenceBackend
@@ -16,6 +17,7 @@ from cachestate.backends.simd.backend import SimdBackend
 from cachestate.models.transformer import network_of
 from cachestate.verification.schedule import Schedule
 
+FLAWED = "huang/tomita4"  # its wrong words are rare
 MODEL = Path(tempfile.gettempdir()) / "cachestate-othello.pt"  # kept between runs, since training takes minutes
 SHAPE = {"max_length": 60, "width": 144, "blocks": 4, "heads": 4, "steps": 400, "batch": 32}
 GAMES = PAIRS = 1000
@@ -113,9 +115,8 @@ def plain_script() -> float:
 
 
 def failures() -> tuple[int, int, float]:
-    folder, vocab = SHARED / "models" / "deep" / "flipflop", [*"01ixy", "<bos>", "<sep>", "<eos>", "<pad>"]
-    options = {"vocab": vocab, "labels": "support", "failures": True}
-    result, seconds = timed(lambda: cs.evaluate(folder, folder / "truth.json", **options))
+    model, truth, options = checkpoint(FLAWED).load()
+    result, seconds = timed(lambda: cs.evaluate(model, truth, failures=True, **options))
     return len(result.failures), len({len(failure.word) for failure in result.failures}), seconds
 
 
@@ -149,8 +150,8 @@ def main() -> None:
     header("Score", "By the definitions", "Mean", "Covered")
     for cells in isolated(coverage)[0]:
         row(*cells)
-    if SHARED.is_dir():
+    if available(FLAWED):
         print()
         header("Model", "Failures", "Lengths", "Seconds", "Peak MB")
         found, peak = isolated(failures)
-        row("deep/flipflop", *found, peak)
+        row(FLAWED, *found, peak)

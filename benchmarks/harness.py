@@ -1,13 +1,11 @@
 """Timing, peak memory, and tables."""
 
-import importlib.util
 import multiprocessing
 import resource
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import cachestate.api  # noqa: F401  (loaded once here, so that no job pays for it)
@@ -17,9 +15,7 @@ from cachestate.models.transformer import Transformer
 from cachestate.tasks.options import Options
 
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = (
-    ROOT.parent / "shared"
-)  # third-party checkpoints and reference sketches; rows that need them are skipped without
+PUBLISHED_VARIABLE = "CACHESTATE_PUBLISHED"  # passes the folder of --published on to the jobs
 
 
 def isolated(job: Callable, *arguments: Any) -> tuple[Any, float]:
@@ -52,13 +48,6 @@ def warm_up() -> None:
 def backend_for(model: Transformer, **options: Any) -> ReferenceBackend:
     settings = Options(**options)
     return reference_backend(model if settings.vocab is None else model.with_vocab(settings.vocab), settings)
-
-
-def sketch(name: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"sketch_{name}", SHARED / "sketches" / f"{name}.py")
-    assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def header(*names: str) -> None:
