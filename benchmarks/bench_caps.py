@@ -47,14 +47,14 @@ def ask(command: str, model: object, **options: float) -> None:
     elif command in ("evaluate", "repair"):
         model = cs.load_model(model)
         symbols = [model.config["vocab"][token] for token in model.config["alphabet"]]
-        following = dict(zip(symbols, [*symbols[1:], symbols[0]]))
-        if command == "evaluate":
-            world = cs.World(symbols, symbols[0], lambda last, symbol: None if symbol == last else symbol)
+        if command == "evaluate":  # the first symbol may not follow itself
+            world = cs.World(
+                symbols, False, lambda was, symbol: None if was and symbol == symbols[0] else symbol == symbols[0]
+            )
             _ = cs.evaluate(model, world, myhill_nerode=True, failures=True, samples=10**6, **options).report
-        else:
-            _ = cs.repair(
-                model, cs.World(symbols, symbols[0], lambda _, symbol: symbol, following.get), **options
-            ).report
+        else:  # the label is the parity of the first symbol's count, which keeps the fine-tuning busy
+            world = cs.World(symbols, 0, lambda odd, symbol: odd ^ (symbol == symbols[0]), symbols.__getitem__)
+            _ = cs.repair(model, world, **options).report
     elif command in ("extract", "certify"):
         _ = cs.extract(model, certify=command == "certify", **options).report
     else:

@@ -225,3 +225,19 @@ def test_the_grid_model_is_printed_with_its_cells(run):
     flags = "--vocab", "N,S,E,W,<bos>", "--labels", "support", "--threshold", 0.05, "--max-length", 9
     code, out, _ = run("extract", SHARED / "models" / "grid", "--expect", "grid.py", *flags)
     assert code == 0 and sum(f"({row}, {column})" in out for row, column in itertools.product(range(5), repeat=2)) > 10
+
+
+def test_confirming_failures_stops_with_the_clock(monkeypatch):
+    time = [0.0]
+
+    def always_accepts(ids):
+        time[0] += len(ids) / 100
+        return torch.ones(ids.shape)
+
+    model = cs.load_model(always_accepts, vocab=["0", "1", "<bos>"])
+    monkeypatch.setattr(clock, "now", lambda: time[0])
+    words = (tuple(map(int, f"1{0:0{length}}")) for length in range(1, 60))
+    backend = callable_backend(model, Options())
+    spec = AutomatonSpec(cs.load_automaton("zoo:parity"), None)
+    found = confirmed_failures(backend, spec, words, 1000, 0.0, Budget(deadline=time[0] + 0.1))
+    assert 1 <= len(found) < 20

@@ -189,7 +189,24 @@ def test_bad_input(refused, flawed):
     assert "folder" in refused("repair", "folder", "--vocab", "0,1,<bos>", "--expect", NO_11, "--out", "folder")
     assert "label" in refused("repair", "m.pt", "--expect", "zoo:cyclic:2", "--out", "new.pt")
     assert "--certify" in refused("train", "zoo:mess3", "--certify", "--out", "new.pt")
+    assert "raise --memory" in refused("repair", "m.pt", "--expect", ENDS_IN_1, "--out", "new.pt", "--memory", 0.001)
     assert not Path("new.pt").exists()
+
+
+def test_train_certify_takes_the_labels_of_an_automaton_that_has_probabilities_too(run):
+    shape = "--width", 8, "--heads", 2, "--max-length", 2, "--steps", 100
+    assert run("train", "zoo:ring", *shape, "--certify", "--out", "m.pt", schedule=SHORT)[0] == 0
+
+
+def test_a_lone_logit_is_compared_by_its_sign(flawed):
+    weights = flawed.weights | {name: flawed.weights[name][..., :1] for name in ("unembed.W_U", "unembed.b_U")}
+    lone = cs.Transformer.from_weights(flawed.config | {"outputs": ["accept"]}, weights)
+    assert (
+        cs.repair(
+            lone, cs.Automaton("01", [[0, 1], [0, 1]], ["not accept", "accept"]), schedule=SHORT
+        ).changes.other_inputs_kept
+        < 0.95
+    )
 
 
 def test_train_certify(run):

@@ -247,6 +247,8 @@ def test_a_file_as_windows_saves_it(folder, tmp_path, content):
     [
         ('"no"', '" y"', [], "the answers accept and reject have the same tokens"),
         ('"ca:"', "“ca:”", [], "straight quotes"),
+        ('"ca:"', '"c\xa0a:"', [], "no-break space"),
+        ("prompt", "```toml\nprompt", [], "Markdown fence"),
         ("prompt", "promt", [], "write prompt"),
         ("prompt", 'chat = "true"\nprompt', [], "true or false"),
         ('reject = "no"', 'reject = "no"\nchat = true', [], "move it to the top"),

@@ -11,8 +11,9 @@ If labels say which symbols may come next, any other symbol leads to the *sink*,
 `task.sink` is its label, or None if there is no sink. The empty word has a label only if `task.has_empty_word`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -79,6 +80,13 @@ def _recheck_prefixes(backend: Backend, words: IntArray, logits: Tensor, budget:
         rows = np.flatnonzero(is_close[:, length])
         logits[rows, length] = backend.recheck(words[rows, :length], logits[rows, length], budget)
     return logits
+
+
+def batches_by_length(backend: Backend, words: Iterable[tuple[int, ...]]) -> Iterator[IntArray]:
+    """Yield the distinct words in sorted batches [word, position], shortest first, each of which is quick to run."""
+    for length, group in groupby(sorted(set(words), key=lambda word: (len(word), word)), len):
+        same_length, step = list(group), backend.round_size(length)
+        yield from (ints(same_length[first : first + step]) for first in range(0, len(same_length), step))
 
 
 def needs_prefixes(backend: Backend) -> bool:

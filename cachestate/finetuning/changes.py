@@ -49,7 +49,7 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
     both, objective, rng = (tuner.parameters.initial, tensors), tuner.objective, np.random.default_rng([seed, 1])
     old, new = (torch.cat([values[name].flatten() for name in tensors]) for values in both)
     words = tuner.new_words(len(tuner.sample), tuner.length, rng)
-    before, after = (objective.scores(tuner.network(values), words) for values in both)
+    before, after = (objective.scores_in_batches(tuner.network(values), words) for values in both)
     # [word, prefix, output] +1 where the specification needs a high logit, -1 for a low one, and 0 where any will do
     signs = objective.scored_signs[before.states]
     was_right, is_right = (objective.readout.margins(one.logits, signs)[signs.any(2)] > 0 for one in (before, after))
@@ -64,7 +64,13 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
     if len(whole[0].output.bias) == 1:  # a lone logit is read by its sign, which is to compare it with an output of 0
         whole = [network.with_outputs([0, 1]) for network in whole]
     positions = tuner.task.encoding.token_count(tuner.length)
-    count = int(np.clip(MAX_COMPARED / positions / len(whole[0].output.bias), 1, OTHER_INPUTS))
+    count = int(
+        np.clip(
+            MAX_COMPARED / positions / len(whole[0].output.bias),
+            1,
+            min(OTHER_INPUTS, len(words), objective.words_at_once),
+        )
+    )
     tokens = torch.from_numpy(rng.integers(len(whole[0].tokens), size=(count, positions)))  # from the whole vocabulary
     return Changes(
         weights_moved=float((new - old).norm() / old.norm().clamp(min=1e-30)),

@@ -62,9 +62,13 @@ class Objective:
         original: The network before fine-tuning.
         sample: [word, position] Words that avoid the automaton's rejecting sink. The original network's mean outputs in
             each state are measured on them.
+        words_at_once: The most words in a forward pass without gradients.
     """
 
-    def __init__(self, task: Task, conditions: Conditions, original: Network, sample: IntArray) -> None:
+    def __init__(
+        self, task: Task, conditions: Conditions, original: Network, sample: IntArray, words_at_once: int
+    ) -> None:
+        self.words_at_once = words_at_once
         self.task, self.moves, self.readout, self.original = task, conditions.moves, conditions.readout, original
         layout, self.symbols = task.tokens, len(task.alphabet)
         # Whether one pass gives the labels of all of a word's prefixes.
@@ -74,7 +78,7 @@ class Objective:
         # [state, output] +1 where the output must be high, -1 where it must be low, and 0 where it is unconstrained
         self.signs = torch.from_numpy(conditions.signs).float()
         # `scored_signs` keeps only the automaton's own constraints, while `signs` may get more below.
-        self.scored_signs, scores = self.signs, self.scores(original, sample)
+        self.scored_signs, scores = self.signs, self.scores_in_batches(original, sample)
         # A `Support` label is the set of outputs with a positive logit (if `is_linear`), or with a probability above a
         # threshold. In the first case, outputs that the automaton never names must keep the sign of their mean logit.
         if isinstance(self.readout, Support):
@@ -128,6 +132,12 @@ class Objective:
         else:
             logits = network.unembed(x[:, -(words.shape[1] + self.task.has_empty_word) :])
         return Scores(logits, torch.from_numpy(states[:, -logits.shape[1] :]).long(), spread)
+
+    def scores_in_batches(self, network: Network, words: IntArray) -> Scores:
+        """Return the `scores` of any number of words. The spread is measured within each batch."""
+        step = self.words_at_once
+        parts = [vars(self.scores(network, words[first : first + step])) for first in range(0, len(words), step)]
+        return Scores(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
     def margins(self, scores: Scores) -> Tensor:
         """Return the margins [word, scored prefix], rescaled so that each state's target equals `MARGIN`."""

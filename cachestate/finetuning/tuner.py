@@ -35,7 +35,10 @@ POOL, SEARCH_EVERY = 48, 2  # the number of hard words, and of steps between the
 HARD_SHARE, SHIFTED_SHARE = 0.35, 0.3  # of a batch, for hard words and for suspects; the rest are new words
 UNMOVED_SHARE = 0.25  # of the suspects that are drawn, which stay at their own positions
 MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many wrong words
-SAMPLE = 256  # words on which the model's usual behaviour is measured
+SAMPLE, SAMPLE_TOKENS = 256, 40_000  # the most words, and tokens, on which the model's usual behaviour is measured
+# Measured memory. A token takes so many floats for each coordinate of the residual stream, neuron and output; in
+# training it does so in every block. A weight has copies for the best and the original model, and for the optimiser.
+FLOATS_PER_WIDTH, FLOATS_PER_NEURON, FLOATS_PER_OUTPUT, BYTES_PER_WEIGHT = 16, 4, 10, 70
 # A proof needs no error at all. That is out of reach if after a round more than `OFTEN_WRONG` of the labels are wrong,
 # and more than `STALLED` times as many as before it.
 OFTEN_WRONG, STALLED = 0.02, 0.5
@@ -58,17 +61,29 @@ class Diverged(Exception):
 class FineTuner:
     """Fine-tunes `parameters` until the model meets the `conditions`, an automaton's labels as inequalities."""
 
-    def __init__(self, parameters: Parameters, config: Config, task: Task, conditions: Conditions) -> None:
+    def __init__(
+        self, parameters: Parameters, config: Config, task: Task, conditions: Conditions, memory: float
+    ) -> None:
+        """`memory` is in bytes, and limits the passes without gradients. Training itself takes `needed_bytes`."""
         self.parameters, self.config, self.task, self.moves = parameters, config, task, conditions.moves
         self.length, self.batch = task.max_length, max(BATCH_TOKENS // task.max_length, MIN_BATCH)
         original = self.network(parameters.initial)
-        self.sample = self.new_words(SAMPLE, self.length, np.random.default_rng(0))
-        self.objective = Objective(task, conditions, original, self.sample)
+        weights, heads = sum(part.weight.numel() for part in original.maps), sum(b.heads for b in original.blocks)
+        neurons = max((len(block.up.bias) for block in original.blocks), default=0)
+        block_floats = FLOATS_PER_WIDTH * original.tokens.shape[1] + FLOATS_PER_NEURON * neurons
+        # The bytes that one word takes in one block, and in the logits.
+        in_block, in_logits = (
+            4 * self.length * floats for floats in (block_floats, FLOATS_PER_OUTPUT * len(task.outputs))
+        )
+        self.needed_bytes = BYTES_PER_WEIGHT * weights + self.batch * (len(original.blocks) * in_block + in_logits)
+        count = int(np.clip(min(SAMPLE_TOKENS / self.length, memory / 2 / in_logits), MIN_BATCH, SAMPLE))
+        self.sample = self.new_words(count, self.length, np.random.default_rng(0))
+        words_at_once = max(int(memory / 2 / (in_block + in_logits)), 1)
+        self.objective = Objective(task, conditions, original, self.sample, words_at_once)
         has_long_words = task.scope.limit == math.inf and not all(block.window for block in original.blocks)
         self.longest = has_long_words * (MAX_LONG if len(original.blocks) == 1 else MAX_LONG_IF_DEEP)
         # A training token costs about three that are only searched.
         tokens = self.length * (3 * self.batch + 2 * POOL / SEARCH_EVERY) + has_long_words * LONG_TOKENS
-        weights, heads = sum(part.weight.numel() for part in original.maps), sum(b.heads for b in original.blocks)
         self.step_work = WORK_PER_STEP + tokens * (WORK_PER_TOKEN + weights + WORK_PER_SCORE * heads * self.length)
 
     def network(self, tensors: Weights) -> Network:
@@ -89,7 +104,7 @@ class FineTuner:
     @torch.no_grad()
     def has_stalled(self, before: Weights, after: Weights) -> bool:
         """Return whether the model is often wrong with the values `after`, and hardly less often than `before`."""
-        scores = (self.objective.scores(self.network(tensors), self.sample) for tensors in (before, after))
+        scores = (self.objective.scores_in_batches(self.network(tensors), self.sample) for tensors in (before, after))
         old, new = (float((self.objective.margins(one) < 0).float().mean()) for one in scores)
         return new > max(OFTEN_WRONG, STALLED * old)
 
@@ -180,7 +195,7 @@ class _Round:
         mutants = self.mutator.children(parents, states, full, full, tuner.length).numpy()
         kinds = np.stack([mutants, self.shifted(POOL, rng), new[:-1]])
         both = np.stack([self.pool, moves.made_live(kinds[rng.integers(len(kinds), size=POOL), np.arange(POOL)], rng)])
-        scores = self.objective.scores(network, both.reshape(2 * POOL, -1)[:, : self.length])
+        scores = self.objective.scores_in_batches(network, both.reshape(2 * POOL, -1)[:, : self.length])
         difficulty, harder = self.objective.difficulty(scores).view(2, POOL).max(0)
         self.pool = both[harder.numpy(), np.arange(POOL)][difficulty.argsort(descending=True).numpy()]
         margins = self.objective.margins(scores).amin(1)

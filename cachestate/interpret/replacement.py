@@ -11,7 +11,6 @@ automaton's rejecting sink, whose label is `task.user_sink`. *Work* is the budge
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import symbol_numbers
 from cachestate.automata.paths import PathSampler, live_states, states_along
 from cachestate.backends.backend import COUNTED_LENGTH, Backend
-from cachestate.util.arrays import ints
+from cachestate.backends.labels import batches_by_length
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.intervals import wilson
 
@@ -48,12 +47,10 @@ def labels_of(backend: Backend, words: Iterable[Symbols], budget: Budget) -> dic
         OutOfTime: If the budget's time runs out.
     """
     labels, task = dict[Symbols, str](), backend.task
-    for length, group in groupby(sorted(set(words), key=lambda word: (len(word), word)), len):
-        same_length, step = list(group), backend.round_size(length)
-        for batch in (same_length[first : first + step] for first in range(0, len(same_length), step)):
-            budget.check_time()
-            reading = task.readout.read(backend.word_logits(ints(batch)).double())
-            labels.update(zip(batch, (task.user_label(reading.names[label]) for label in reading.label)))
+    for batch in batches_by_length(backend, words):
+        budget.check_time()
+        reading = task.readout.read(backend.word_logits(batch).double())
+        labels.update(zip(map(tuple, batch.tolist()), (task.user_label(reading.names[n]) for n in reading.label)))
     return labels
 
 

@@ -34,7 +34,7 @@ class BlackBox(Model):
 
     `load_model` returns one for a model that it cannot convert into a `Transformer`. It is evaluated by its own code,
     in its own precision. Its automaton can be extracted and verified by running words. Whatever needs the weights
-    raises an `Error`: proofs, checking a saved proof, `explain`, `cache` and `save`.
+    raises an `Error`: proofs, checking a saved proof, `repair`, `cache` and `save`.
     """
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:

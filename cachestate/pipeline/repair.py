@@ -131,7 +131,8 @@ class _Repair:
                 f"no weights could agree with the specification: at length {length + 1} it gives a label that the "
                 "model's outputs cannot; check `outputs=` and `labels=`"
             )
-        tuner, initial = FineTuner(self.parameters, self.config, task, conditions), self.parameters.initial
+        tuner = FineTuner(self.parameters, self.config, task, conditions, self.budget.memory)
+        initial = self.parameters.initial
         identity = (
             f"{hash_of(self.model)} {task.tokens} {task.scope} {hypothesis.detailed.delta} {conditions.signs.tolist()}"
         )
@@ -141,6 +142,10 @@ class _Repair:
             model, verified = self.verify(self.parameters.model(initial), self.schedule.round_proof_seconds)
         stopped: str | None = None
         if not is_proved(verified):
+            if tuner.needed_bytes > self.budget.memory:
+                raise LimitError(
+                    f"fine-tuning this model takes about {tuner.needed_bytes / 1e9:.2g} GB; raise `memory=`"
+                )
             progress = _resumed(progress, resume)
             stopped, proved = self.take_rounds(tuner, progress, resume)
             model, verified = proved or self.verify(self.parameters.model(progress.best), None)

@@ -66,12 +66,20 @@ def read_task(given: Any) -> TaskFile:
     if not isinstance(given, str | os.PathLike):
         raise Error(f"`task=` must be a TOML file or a dictionary, not {given!r:.40}")
     with errors_prefixed_with(given):
-        try:
-            return _validated(tomllib.loads(read_text(given)))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise Error(
-                f'the file is not valid TOML ({error}); write text in straight quotes, as in on = " on"'
-            ) from error
+        return _validated(_parsed(read_text(given)))
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    """Parse the TOML. Raise an `Error` for the marks that pasting from a web page or a document leaves."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.startswith("```"):
+            raise Error(f"line {number} is a Markdown fence; remove it")
+        if "\xa0" in line and not line.lstrip().startswith("#"):  # it looks like a space, but gives other tokens
+            raise Error(f"line {number} has a no-break space; type a plain space, or write \\u00a0 if you mean it")
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise Error(f'the file is not valid TOML ({error}); write text in straight quotes, as in on = " on"') from error
 
 
 def _validated(data: Mapping[str, Any]) -> TaskFile:

@@ -21,15 +21,15 @@ import torch
 from cachestate.automata.moore import Word
 from cachestate.automata.spec import Spec
 from cachestate.backends.backend import Backend
-from cachestate.backends.labels import needs_prefixes
-from cachestate.util.arrays import BoolArray, IntArray, ints
+from cachestate.backends.labels import batches_by_length, needs_prefixes
+from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.budget import Budget
 from cachestate.verification.comparators import user_comparator_for
 from cachestate.verification.judging import label_against
 
 Symbols = tuple[int, ...]
 
-CONFIRMED_AT_ONCE = 256  # words between two looks at the clock
+CHOSEN_AT_ONCE = 256  # candidates, of which those of one length are run together
 
 
 @dataclass(frozen=True)
@@ -112,11 +112,12 @@ def confirmed_failures(
     if that could bring its margin to 0. The first batch is confirmed even if the time has run out.
     """
     failures: list[Failure] = []
-    while chosen := [*islice(candidates, min(count - len(failures), CONFIRMED_AT_ONCE))]:
-        for length in sorted({*map(len, chosen)}):
-            failures += _confirmed(backend, spec, ints([word for word in chosen if len(word) == length]), noise)
-        if budget.is_out_of_time():
-            break
+    while chosen := [*islice(candidates, min(count - len(failures), CHOSEN_AT_ONCE))]:
+        for batch in batches_by_length(backend.definitive, chosen):
+            failures += _confirmed(backend, spec, batch, noise)
+            if budget.is_out_of_time():
+                count = len(failures)  # which ends the outer loop too
+                break
     return sorted(failures, key=lambda failure: (len(failure.word), failure.word))
 
 

@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
+from cachestate.automata.machine import Automaton
 from cachestate.cli import flags, outputs
 from cachestate.cli.commands.repair import write_repair
 from cachestate.cli.exit_codes import DONE
@@ -71,6 +72,8 @@ def run(arguments: Namespace) -> int:
     }
     if certifies:
         given = {"steps": CERTIFIED_STEPS, "auxiliary_loss": True} | given
+        if isinstance(source, Automaton):  # it has labels, even if it also has probabilities
+            given.setdefault("objective", "labels")
     trainer, checkpoint = Trainer(source, Settings(**given)), Path(resume) if resume else None
 
     def save_snapshot(step: int, weights: dict) -> None:
