@@ -14,7 +14,13 @@ from oracles import SHARED, needs_shared, words_up_to
 from worlds import grid, half_line, language_model, legal_words, moves_after
 
 import cachestate as cs
+from cachestate.automata.tabulation import AutomatonSpec
+from cachestate.backends.construction import callable_backend
+from cachestate.tasks.options import Options
 from cachestate.tasks.readout import Legal
+from cachestate.util import clock
+from cachestate.util.budget import Budget
+from cachestate.verification.failures import confirmed_failures
 from cachestate.verification.schedule import Schedule
 
 GRID_FILE = """import cachestate as cs

@@ -201,12 +201,7 @@ def test_train_certify_takes_the_labels_of_an_automaton_that_has_probabilities_t
 def test_a_lone_logit_is_compared_by_its_sign(flawed):
     weights = flawed.weights | {name: flawed.weights[name][..., :1] for name in ("unembed.W_U", "unembed.b_U")}
     lone = cs.Transformer.from_weights(flawed.config | {"outputs": ["accept"]}, weights)
-    assert (
-        cs.repair(
-            lone, cs.Automaton("01", [[0, 1], [0, 1]], ["not accept", "accept"]), schedule=SHORT
-        ).changes.other_inputs_kept
-        < 0.95
-    )
+    assert cs.repair(lone, ENDS_IN_1, schedule=SHORT).changes.other_inputs_kept < 0.95
 
 
 def test_train_certify(run):

@@ -14,6 +14,7 @@ from language_models import TASK, merging_tokenizer, plain_scores, tiny, words_o
 
 import cachestate as cs
 from cachestate.automata.substitution import Substitution
+from cachestate.tasks.task_file import read_task
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 ROOT = Path(__file__).parent.parent
@@ -333,3 +334,8 @@ def test_a_support_of_long_answers_needs_a_threshold(folder):
 def test_a_scripts_own_tokenizer_is_left_alone(run):
     Path("m.py").write_text("tokenizer = object()\nvocab = ['0', '1']\nmodel = lambda ids: 1.0 - 2 * ids\n")
     assert run("extract", "m.py", "--max-length", 4)[0] == 0
+
+
+def test_accents_are_read_alike_however_they_were_stored(tmp_path):
+    (path := tmp_path / "task.toml").write_text('[symbols]\na = "e\u0301"\nb = "e\\u0301"\n', encoding="utf-8")
+    assert read_task(path).symbols == {"a": "\xe9", "b": "e\u0301"}

@@ -12,6 +12,7 @@ the model's tokenizer, or a list of token names. For example:
 
 import os
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -77,7 +78,7 @@ def _parsed(text: str) -> dict[str, Any]:
         if "\xa0" in line and not line.lstrip().startswith("#"):  # it looks like a space, but gives other tokens
             raise Error(f"line {number} has a no-break space; type a plain space, or write \\u00a0 if you mean it")
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(unicodedata.normalize("NFC", text))  # however an editor stored the accents
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Error(f'the file is not valid TOML ({error}); write text in straight quotes, as in on = " on"') from error
 
