@@ -225,7 +225,7 @@ def repair(
     schedule: Schedule = DEFAULT_SCHEDULE,
     **options: Any,
 ) -> Repair:
-    """Fine-tune a copy of a model until it is proved to agree with a specification over its range.
+    """Fine-tune a copy of a model until it is proved to agree with a specification on every word that it takes.
 
     Args:
         model: Anything that `load_model` converts, or its result. It is not changed.
@@ -317,7 +317,8 @@ def verify(
         >>> cs.verify("zoo:parity", max_length=8).ok
         True
     """
-    # Only a machine with labels can be compiled, so a weighted automaton is labelled by its belief states.
+    # Only a deterministic machine with labels can be compiled. So a weighted automaton becomes one whose states are its
+    # beliefs, each labelled by its next-symbol distribution.
     loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
@@ -353,8 +354,9 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
     """Extract a model's automaton, and find out what its heads read and where it keeps the state.
 
     Args:
-        model: Anything that `load_model` takes, or its result. A `BlackBox`, or a model with a `task` in text, gets
-            only the analyses that run words: the automaton, the failures, and the replacement of caches.
+        model: Anything that `load_model` takes, or its result. Its heads are not analysed if it is a `BlackBox`, or
+            if the option `task` spells the symbols as text. It then still gets its automaton, its wrong words, and a
+            test of whether it treats all prefixes of one state alike.
         expect: As for `extract`. The counterexample and the rates of agreement then compare the model with this
             machine, and not with the extracted one.
         schedule: As for `extract`.

@@ -85,9 +85,10 @@ class Evaluation(Reported):
         """The accuracy at each measured length.
 
         A row has the `length`, the `share` of words that the model gets right, the number of `samples` (None if the
-        share is about every word), and a 95% interval from `low` to `high`. If labels rather than probabilities were
-        compared, it also has the numbers of `words` and of `wrong` ones, and the accuracy of always giving the most
-        common label, `constant`.
+        share is about every word), and a 95% interval from `low` to `high`. It also has the numbers of `words` and of
+        `wrong` ones, and the accuracy of always giving the most common label, `constant`. Those three are missing if
+        the specification gives next-symbol probabilities in place of labels; the model is then right where its own are
+        within a tolerance of them.
         """
         return self.expect.agreement
 

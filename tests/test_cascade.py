@@ -69,7 +69,7 @@ def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, d
     disguised(model, 1, dtype).save("hidden.pt")
     outs = [run("extract", f"{file}.pt", "--out", f"{file}.dot")[1] for file in ("plain", "hidden")]
     assert outs[0] == outs[1]
-    assert "on every word of up to 20 symbols (proved from the weights, by merging equal caches" in outs[1]
+    assert "on every word of up to 20 symbols (proved from the weights, by merging equal key-value caches" in outs[1]
     assert (tmp_path / "plain.dot").read_bytes() == (tmp_path / "hidden.dot").read_bytes()
 
 

@@ -156,7 +156,7 @@ def test_the_command_writes_its_files_and_has_extracts_exit_codes(run):
     files = "--report", "r.json", "--plot", "p.svg", "--failures", "f.jsonl", "--certificate", "c.json"
     code, out, _ = run("evaluate", "m.pt", "--expect", "zoo:parity", *files)
     report = json.loads(Path("r.json").read_text())
-    assert code == 0 and out.strip().endswith(report["statement"]) and "merging equal caches" in out
+    assert code == 0 and out.strip().endswith(report["statement"]) and "merging equal key-value caches" in out
     assert {"settings", "model", "expect"} <= set(report) and Path("f.jsonl").read_text() == ""
     assert "best constant" in Path("p.svg").read_text() and run("check", "m.pt", "c.json")[0] == 0
     code, out, _ = run("evaluate", "m.pt", "--expect", "regex:0*", "--lengths", "2", "--failures", "f.jsonl")

@@ -38,7 +38,7 @@ Words = IntArray | Tensor  # [word, position] symbol indices; a tensor is on the
 State = Any  # whatever a backend keeps about a batch of words of one length
 
 MAX_WORD_WORK = 2e9  # a tenth of a second: the most for one word, in sampling or in a counterexample search
-COUNTED_LENGTH = 7  # even a slow model can run all words of about this length, and is sampled to twice as far
+ENUMERATED_LENGTH = 7  # even a slow model can run all words of about this length, and is sampled to twice as far
 MAX_OVERHEAD = 0.1  # the share of a batch's work that may be per-call overhead; less would make batches take seconds
 ROUND_WORK = 4e9  # for the words that are sampled between two checks of the budget
 ROUND_WORDS = 4, 128  # the fewest and the most words in such a round
@@ -52,7 +52,7 @@ class Backend(ABC):
         cost: The coefficients from which work and memory are estimated. `Cost.per_token` makes simple ones.
         is_causal: Whether a token's logits are independent of later tokens.
         merges_prefixes: Whether words that begin alike share that work in any call, and best if they come sorted.
-        kind: What runs the model: "native" for converted weights, "transformers", or "callable".
+        kind: What runs the model: "native" (cachestate's own forward pass), "transformers" or "callable".
         token_backend: If symbols are lists of tokens, a backend that takes each token as a symbol, as proofs need.
     """
 
@@ -214,7 +214,7 @@ class Backend(ABC):
     def labelling_work(self, length: int, is_enumerated: bool) -> float:
         """Estimate the work of one more word's label. `is_enumerated` says that all words of its length are run."""
         tokens = self.task.encoding.token_count(length)
-        # With a sink, a word's label depends on those of all its prefixes.
+        # If a label can forbid the next symbol (the task has a `sink`), all of a word's prefixes must be labelled too.
         return self.work_per_word(length) if self.task.sink else self.cost.row_work(tokens, tokens)
 
     def prefix_batch(self, length: int) -> int:

@@ -48,7 +48,7 @@ ANSWERS = {
     "unsettled": "no difference from {} was found, but the comparison is incomplete",
 }
 METHODS = {
-    "cascade": "proved from the weights, by merging equal caches",
+    "cascade": "proved from the weights, by merging equal key-value caches",
     "bounds": "proved from the weights, by bounding the logits",
     "counts": "proved from the weights, by bounding the logits over counts of symbols",
     "discounted counts": "proved from the weights, by bounding the logits over counts that fade with distance",

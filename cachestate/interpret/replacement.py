@@ -18,7 +18,7 @@ import numpy as np
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import symbol_numbers
 from cachestate.automata.paths import PathSampler, live_states, states_along
-from cachestate.backends.backend import COUNTED_LENGTH, Backend
+from cachestate.backends.backend import ENUMERATED_LENGTH, Backend
 from cachestate.backends.labels import batches_by_length
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.intervals import wilson
@@ -64,7 +64,7 @@ def replace_caches(
     Raises:
         OutOfTime: If the budget's time runs out.
     """
-    longest = min(backend.affordable_length(COUNTED_LENGTH // 2), MAX_LENGTH)
+    longest = min(backend.affordable_length(ENUMERATED_LENGTH // 2), MAX_LENGTH)
     ahead = min(MAX_CONTINUATION, max(longest // 3, 1))
     lengths = np.unique(np.linspace(0, max(longest - ahead, 0), LENGTHS + 1).round().astype(int))[1:].tolist()
     access = {

@@ -39,8 +39,8 @@ class BlackBox(Model):
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
         # These fields describe a conversion, so they are reset: the padding tokens that only the original masks
-        # (`masked`), the original module (`live`), and a function that lists the conversions that earlier releases
-        # made, whose hashes old certificates hold (`released_versions`).
+        # (`masked`), the original module (`live`), and the weights as earlier releases of cachestate converted them,
+        # which are needed to check proofs that those releases saved (`released_versions`).
         kind = caller.function.config.model_type if isinstance(caller.function, LibraryModel) else KIND
         super().__init__(config, replace(origin or Origin(), kind=kind, masked=(), live=None, released_versions=list))
         self._caller = caller

@@ -20,7 +20,7 @@ import numpy as np
 
 from cachestate.automata.moore import symbol_numbers
 from cachestate.automata.spec import Spec
-from cachestate.backends.backend import COUNTED_LENGTH
+from cachestate.backends.backend import ENUMERATED_LENGTH
 from cachestate.backends.generation import require_language_model
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.pipeline.checking import Checked, check_distribution, spec_of
@@ -141,7 +141,7 @@ def _default_lengths(test: AccuracyTest) -> Sequence[int]:
     backend, first = test.backend, int(test.backend.task.max_length > 0)
     if isinstance(test.source, list):  # a file's words, in one array for each length
         return [words.shape[1] for words in test.source]
-    longest = backend.exact.affordable_length(COUNTED_LENGTH)  # a large model may be too slow for the longest words
+    longest = backend.exact.affordable_length(ENUMERATED_LENGTH)  # a large model may be too slow for the longest words
     if test.shares_words:
         return range(first, longest + 1)
     spread = [factor << power for power in range(longest.bit_length()) for factor in (2, 3)]

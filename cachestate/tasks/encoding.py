@@ -34,7 +34,11 @@ class Encoding(Protocol):
         """Return the greatest length at which every word fits in so many positions; negative if there is none."""
 
     def sequences(self, words: Sequence[Symbols], written: Sequence[Symbols] | None = None) -> list[Tokens]:
-        """Return the input for each word. `written` has the answers after its proper prefixes, if they are fed back."""
+        """Return the input for each word.
+
+        Some encodings insert the output that the model chose after each symbol into its input, as in a chain of
+        thought. For those, `written` has each word's chosen outputs so far, as indices.
+        """
 
 
 @dataclass(frozen=True)

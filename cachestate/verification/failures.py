@@ -5,6 +5,8 @@ A word is *wrong* if the model's label (its answer) differs from that of the *sp
 been run. Minimal words are preferred, since the longer words that begin with one mostly repeat its mistake. They are
 spread evenly over the lengths, and within a length over the specification's states.
 
+A label may list the symbols that can come next, and then *forbids* any word that goes on with another.
+
 The *backend* computes the model's logits. Its `definitive` form is the model's own forward pass, and its `exact` form
 runs the weights in float64, if they are known.
 """
@@ -38,11 +40,11 @@ class Failure:
 
     Attributes:
         word: Its symbols.
-        expected: The specification's label. With `labels="legal"`, it is the legal outputs, joined by commas.
+        expected: The specification's label. If any legal move of a game is right, it is those moves, joined by commas.
         got: The model's label.
-        margin: The logit of the expected label minus that of the best other one, so at most 0. For labels that
-            are read from probabilities it is a probability. It is None if the model has no way to give that label, or
-            if the specification forbids the word itself.
+        margin: The logit of the expected label minus that of the best other one, so at most 0. If labels
+            depend on a threshold of probability, it is the signed distance from that threshold. It is None if the
+            model has no way to give that label, or if the specification forbids the word itself.
     """
 
     word: Word

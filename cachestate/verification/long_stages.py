@@ -70,13 +70,15 @@ class LongStages:
         if self.can_prove and (method := one_block_method(exact)) is not None:
             assert isinstance(exact, ReferenceBackend)
             with suppress(LimitError):  # the automaton is too large
-                # The space divides the words of all lengths into regions, and bounds the logits on each.
+                # The space divides the words of all lengths into regions, and bounds the logits on each. The
+                # conditions are the inequalities on the logits that each state's label demands.
                 space = SPACES[method](exact, endless_conditions(exact.task, self.hypothesis.detailed))
                 return OneBlockStage(self.backend, self.hypothesis, method, space, self.observations.margins[0])
         return None
 
     def extend_by_windows(self, checked: CheckResult) -> list[Evidence]:
         """Return the best proof so far, extended to the whole scope, if it has newly reached `sufficient_length`."""
+        # A proof bounds each length up to `proof.length`, and holds up to `proof.reach`, which may be further.
         proof, needed = checked.proof, self.sufficient_length
         return (
             [replace(proof, reach=self.scope.limit)]
@@ -88,7 +90,7 @@ class LongStages:
         """Prove a one-block model up to its first wrong word, or for every length. A later call continues the proof."""
         if self._one_block is None:
             return []
-        # Past this length, the automaton gives some word a label that no logits can give. `ENDLESS` means never.
+        # Past this length, the automaton gives some word a label for which the model has no output. `ENDLESS` is never.
         possible = self._one_block.space.model.conditions.length
         return self._one_block.advance(
             min(self._last_open(checked), possible if possible < ENDLESS else math.inf), budget

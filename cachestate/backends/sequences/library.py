@@ -22,7 +22,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from cachestate.backends.backend import COUNTED_LENGTH
+from cachestate.backends.backend import ENUMERATED_LENGTH
 from cachestate.backends.cost import GPU_GAIN, Cost
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.backends.own_forward_pass import OwnForwardPass
@@ -82,7 +82,7 @@ def library_backend(task: Task, model: LibraryModel, positions: int | None, opti
         # greatest length that is likely to be run: as far as the model's speed allows, or as the user has asked for.
         covered_tokens = methods[-1].max_tokens if methods else task.encoding.token_count(0) - 1
         longest_word = max(
-            _with_methods(plain, [*methods, method]).affordable_length(COUNTED_LENGTH), options.needed_length
+            _with_methods(plain, [*methods, method]).affordable_length(ENUMERATED_LENGTH), options.needed_length
         )
         if covered_tokens >= min(method.max_tokens, task.encoding.token_count(longest_word)):
             continue  # it would hardly get a sequence, and so is not worth checking
