@@ -116,3 +116,13 @@ def test_an_explanation_prints_its_statement_and_is_no_picture(tmp_path):
     assert str(explanation) == explanation.result.statement
     with pytest.warns(cs.Notice, match="HTML"):
         explanation.save(tmp_path / "page.pdf")
+
+
+def test_a_start_token_of_ones_own_is_no_symbol():
+    def ones_are_even(ids):
+        return 1.0 - 2 * ((ids == 1).cumsum(1) % 2)
+
+    given = {"vocab": [*"01^$"], "prompt": ["^"], "suffix": ["$"], "max_length": 4}
+    with pytest.warns(cs.Notice, match="no word holds"):
+        assert cs.extract(ones_are_even, expect="zoo:parity", **given).expect.ok
+    assert cs.extract(ones_are_even, alphabet=[*"01^"], **given).automaton.alphabet == ("0", "1", "^")

@@ -41,11 +41,11 @@ def marked(text, word):
 
 
 def value_of(text, word):
-    text = bare(text)
+    text = bare(text).replace(", all modulo", ", modulo")
     for what, modulus in splits(text, " modulo ")[:1]:
         if modulus.isdigit() and (what.endswith(",") or " where " not in what):
             return value_of(what.removesuffix(","), word) % int(modulus)
-    for separator, sign in (" less ", -1), (" plus ", 1):
+    for separator, sign in (" minus ", -1), (" plus ", 1):
         for one, other in splits(text, separator)[:1]:
             return value_of(one, word) + sign * value_of(other, word)
     if found := re.fullmatch(r"(the symbol|\(.*\)) from (\d+) positions? back", text):

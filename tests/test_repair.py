@@ -13,7 +13,9 @@ from makers import untrained
 from oracles import words_up_to
 
 import cachestate as cs
+from cachestate.models.optimisers import Optimisers
 from cachestate.models.transformer import network_of
+from cachestate.util import clock
 from cachestate.verification.schedule import Schedule
 
 SHORT = Schedule(repair_steps=150, repair_seconds=40, round_proof_seconds=2, first_proof_seconds=0.5)
@@ -225,3 +227,17 @@ def test_the_auxiliary_loss_teaches_the_previous_token_to_the_first_block():
         return LogisticRegression(max_iter=1000).fit(inputs, previous).score(inputs, previous)
 
     assert probe_accuracy(False) < 0.8 and probe_accuracy(True) > 0.99
+
+
+def test_a_round_that_the_clock_cuts_short_keeps_its_steps(flawed, monkeypatch):
+    """On this made-up machine only the steps take time, a second each."""
+    time, descend = [0.0], Optimisers.descend
+
+    def slowly(*arguments):
+        time[0] += 1
+        return descend(*arguments)
+
+    monkeypatch.setattr(clock, "now", lambda: time[0])
+    monkeypatch.setattr(Optimisers, "descend", slowly)
+    repaired = cs.repair(flawed, ENDS_IN_1, seconds=100, schedule=SHORT)
+    assert repaired.proved and 50 < repaired.report["repair"]["steps"] <= 100

@@ -117,7 +117,7 @@ def _check_keys(fields: dict[str, Any], required: tuple[str, ...], optional: tup
 
 def _check_strings(key: str, values: Any) -> None:
     if not isinstance(values, list) or any(isinstance(value, list | dict) for value in values):
-        raise Error(f'"{key}" must be a list of strings')
+        raise Error(f'"{key}" must be a list of strings, such as ["a", "b"]; states go by their numbers, from 0')
 
 
 def _check_shape(fields: Any) -> None:

@@ -38,7 +38,7 @@ from cachestate.verification.evidence import Agreement, CheckResult, Distance
 # These keep a result to about one screen. The report and the output files have the rest.
 MAX_SHOWN_STATES = 24
 AGREEMENT_ROWS = 6
-NAMED_STATES = 12
+NAMED_STATES = NAMED_SYMBOLS = 12
 SHOWN_GROWTH = 14
 VALUES_PAST_RANK, VALUES_WITHOUT_RANK = 3, 12  # singular values shown after the rank, or in all if there is none
 
@@ -164,7 +164,7 @@ def _what_is_right(run: Run, claim: Claim) -> str:
         if (margin := proof.least_margin) is not None and math.isfinite(margin):
             how += f"; the smallest margin is at least {_rounded_down(margin):.3g}"
         if proof.float32_margin is not None:  # a bound that also allows for the rounding of float32
-            how += f"; {'also' if proof.float32_margin > 0 else 'not'} proved for float32"
+            how += "; it also holds in float32" if proof.float32_margin > 0 else "; the proof covers float64 only"
         return f"on {claim.agreeing_words} ({how})"
     # Every word's label is known up to `covered_length`. If `is_by_cascade`, the cascade gave all up to `exact_length`.
     how = (
@@ -205,6 +205,8 @@ def _what_is_open(run: Run, claim: Claim) -> str:
         why = "the run was interrupted"
     elif last == math.inf and first > check.max_length and (check.proof is None or check.proof.method not in SPACES):
         why = "no proof for every length was found; --max-length N asks only about words of up to N symbols"
+    elif last == math.inf and run.backend.kind != "native":
+        why = "a model that is only run gets no proof for every length; more --seconds settles a few more lengths"
     elif claim.tolerance is not None:
         why = "the budget of work or of memory ended; raise --seconds or --memory"
     else:
@@ -271,6 +273,8 @@ def how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
         return parts[0]
     prompt, suffix = (format_word([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
     prompt = prompt if run.options.prompt_text is None else repr(run.options.prompt_text)
+    if len(alphabet := run.backend.task.alphabet) <= NAMED_SYMBOLS:
+        parts.append("symbols " + ", ".join(map(as_typed, alphabet)))
     parts.append(f"prompt {prompt}" if settings["prompt"] else "no prompt")
     parts += [f"suffix {suffix}"] if settings["suffix"] else []
     if settings["read_at"] != "last" or not is_black_box:

@@ -27,7 +27,8 @@ from cachestate.models.training_loop import TrainingLoop, optimise
 from cachestate.tasks.conditions import Conditions
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import IntArray, ints
-from cachestate.util.budget import Budget
+from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.interrupts import INTERRUPT_REQUESTED
 from cachestate.verification.search.mutation import Mutator
 
 BATCH_TOKENS, MIN_BATCH = 1500, 8  # small batches and many steps learn fastest on a processor
@@ -119,19 +120,21 @@ class FineTuner:
         suspects: Sequence[Sequence[int]],
         seed: int,
         budget: Budget,
-    ) -> tuple[Weights, bool, list[list[int]]]:
-        """Train from those values.
+    ) -> tuple[Weights, int, bool, list[list[int]]]:
+        """Train from those values, for so many steps or until the budget's time ends.
 
         Returns:
-            The new values, whether the last search found no wrong word, and the wrong words that earlier ones found.
+            The new values, the steps that were taken, whether the last search found no wrong word, and the wrong words
+            that earlier ones found.
 
         Raises:
             Diverged: If the loss is not finite.
-            OutOfTime: If the budget's time ends.
+            OutOfTime: If there is no time for a single step.
         """
-        state = _Round(self, suspects, np.random.default_rng([seed, number, steps]))
+        state, latest = _Round(self, suspects, np.random.default_rng([seed, number, steps])), dict(tensors)
 
         def loss(weights: Weights, rng: np.random.Generator) -> Tensor:
+            latest.update(weights)
             budget.check_time()
             budget.spend(self.step_work)
             if not (value := state.loss(self.network(weights), rng)).isfinite():
@@ -140,7 +143,13 @@ class FineTuner:
 
         names = f"fine-tuning, round {number + 1}", "loss"
         loop = TrainingLoop(steps, rate, int(state.rng.integers(2**31)), None, "", budget.progress, names=names)
-        return optimise(tensors, loss, loop), state.least_margin > 0, [word.tolist() for word in state.found]
+        try:
+            latest = optimise(tensors, loss, loop)
+        except OutOfTime:
+            if INTERRUPT_REQUESTED.is_set() or not state.steps:
+                raise
+        values = {name: tensor.detach() for name, tensor in latest.items()}
+        return values, state.steps, state.least_margin > 0, [word.tolist() for word in state.found]
 
 
 class _Round:

@@ -23,6 +23,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import format_word
 from cachestate.automata.paths import live_states
 from cachestate.automata.set_labels import format_set
+from cachestate.backends.generation import is_language_model
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.belief_views import belief_views
 from cachestate.interpret.beliefs import BeliefGeometry
@@ -34,7 +35,7 @@ from cachestate.interpret.head_formulas.terms import Tabled
 from cachestate.interpret.page import diagram_of, packed_network, render
 from cachestate.interpret.sample import Sample, residuals
 from cachestate.interpret.sentences import ablation_sentence, joined, replacement_sentence, state_location_sentence
-from cachestate.tasks.readout import Distribution, Support
+from cachestate.tasks.readout import Argmax, Distribution, Support
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
 
@@ -101,6 +102,8 @@ def explain_page(
         data,
         overview=overview,
         mechanism=findings.mechanism,
+        has_state_terms=bool(findings.heads.state_terms.terms),
+        predicts=is_language_model(task) and isinstance(task.readout, Argmax),
         symbols=f"the symbols {joined(quoted)}" if 1 < len(quoted) <= MAX_NAMED_SYMBOLS else None,
         has_weights=isinstance(inputs.backend, ReferenceBackend),
         state_location=state_location_sentence(report),

@@ -52,8 +52,8 @@ EMPTY_REPORT: dict[str, Any] = HeadAnalysis().report | {
     "swap": [],  # for each part of the cache, how often the labels follow the prefix from which it is swapped in
 }
 NO_WEIGHTS_NOTE = (
-    "The live model and the analyses of heads and caches are left out. They need weights that cachestate can convert, "
-    "and one token for each symbol."
+    "The live model and the analyses of its heads and activations are left out. They need weights that "
+    "cachestate can convert, and one token for each symbol."
 )
 
 

@@ -19,6 +19,7 @@ from cachestate.interpret.sentences import joined, stand_in_sentence
 MAX_STATE_TERMS = 5  # more terms than this describe the sampled words, and not the state
 MAX_HEADS, MAX_BLOCK_TERMS = 8, 3  # of fitted formulas: the heads that matter most, and their terms in one block
 MAX_EXACT_HEADS = 4
+NO_STATE_TERMS = "No short formula for the automaton's state was found."
 
 
 def mechanism(heads: HeadAnalysis, has_sink: bool) -> list[str]:
@@ -41,7 +42,7 @@ def mechanism(heads: HeadAnalysis, has_sink: bool) -> list[str]:
         f"If each head's output is taken from another prefix with the same value of its formula, {kept} of the labels "
         f"stay, against {control} for any value ({heads.replaced['words']:,} sampled words)."
     )
-    return [*filter(None, [state]), reads[0][0].upper() + "; ".join(reads)[1:] + ".", test]
+    return [state or NO_STATE_TERMS, reads[0][0].upper() + "; ".join(reads)[1:] + ".", test]
 
 
 def _state_sentence(heads: HeadAnalysis, has_sink: bool) -> str | None:

@@ -105,7 +105,7 @@ def weights_needed_error(what: str, model: BlackBox) -> Error:
     if (gap := model._origin.conversion_error) is not None:
         return Error(
             f"{what} needs the model's weights, and this one is a black box: its conversion was rejected, since the "
-            f"logits are off by up to {gap:.3g}"
+            f"logits are off by up to {gap:.3g}; some part of it differs from those under Conversion in docs/models.md"
         )
     return Error(
         f"{what} needs the model's weights, and this one is a black box; give the nn.Module itself if its layers are "

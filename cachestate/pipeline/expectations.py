@@ -133,7 +133,7 @@ def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> 
     if not (labels := _some_labels(machine, task)):
         raise Error(f"{name} gives no label to any word that was tried, so there is nothing to compare")
     if type(task.readout) is Argmax and not set(labels) & set(task.outputs):
-        _warn_of_unknown_labels(labels, task)
+        _refuse_unknown_labels(labels, task)
     return Expected(name, machine, task=task, rules=rules)
 
 
@@ -146,16 +146,16 @@ def _some_labels(spec: Spec, task: Task) -> list[str]:
     return [label for label in dict.fromkeys(labels) if label is not None]
 
 
-def _warn_of_unknown_labels(labels: Sequence[str], task: Task, alternative: str = "") -> None:
-    """Warn that no expected label is an output. A task file names its outputs itself, so there it is an error."""
+def _refuse_unknown_labels(labels: Sequence[str], task: Task, alternative: str = "") -> None:
+    """Raise an `Error` which says that no expected label is the name of an output, so that no word could agree."""
     if isinstance(task.encoding, TextEncoding):
         raise Error(
             f"the expected labels are {_listed(labels)}, and the task's outputs are {_listed(task.outputs)}; "
             "use the labels as the keys under [outputs]"
         )
-    warn(
-        f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
-        f"so every word differs; name the outputs, in their order, with `outputs=`{alternative}"
+    raise Error(
+        f"the expected labels are {_listed(labels)}, and no output of the model has such a name "
+        f"({_listed(task.outputs)}); name the outputs, in their order, with `outputs=`{alternative}"
     )
 
 
@@ -194,9 +194,7 @@ def _of_automaton(name: str, automaton: Automaton, task: Task, options: Options)
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
         return Expected(f"the prefixes of {name}", task.support_of(automaton))
     if names_no_output and (scored := [label for label in labels if label != DEAD]):
-        _warn_of_unknown_labels(
-            scored, task, FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
-        )
+        _refuse_unknown_labels(scored, task, FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else "")
     if isinstance(task.readout, Support) and task.accept is None:
         labels_of_sets = [label and _in_order(label, task.outputs) for label in automaton.labels]
         automaton = replace(automaton, labels=labels_of_sets, emissions=None)

@@ -75,7 +75,8 @@ def load_and_run_for_analysis(
         # A machine has a `task` of its own if the model's logits must be read in another way to compare with it.
         if unsuited := [machine.name for machine in machines if machine.task is not None]:
             raise Error(
-                f"`explain` needs an automaton with the model's own kind of labels; give {unsuited[0]} to `evaluate`"
+                f"`explain` needs an automaton with the model's own kind of labels; give {unsuited[0]} to `evaluate`, "
+                'or compare the sets of legal moves with `labels="support"` and `threshold=`'
             )
         # The pipeline takes a share of this budget if there is a time limit, and otherwise has a budget of its own.
         whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)

@@ -44,6 +44,7 @@ MAX_WEIGHTS = 20_000_000  # training holds about ten copies of them, and no proo
 MAX_SUSPECT_LENGTH = 10_000  # symbols; no longer counterexample could be trained on
 MIN_STEPS = 100  # a shorter round would hardly be past its warm-up
 TRAINING_SHARE = 0.7  # the most of the remaining budget for one round's steps
+TRAINING_TIME_SHARE = 0.85  # the same for the remaining time; it is larger, so that the work usually ends first
 BRIEF_PROOF = 8  # a verification gets this many times less work if the model is known to have a wrong word
 # A verification measures accuracy only briefly, since its proof is what counts.
 BRIEF_ACCURACY: dict[str, Any] = {"samples": 256, "counting_seconds": 0.2, "accuracy_share": 0.05}
@@ -179,8 +180,10 @@ class _Repair:
 
     def take_round(self, tuner: FineTuner, progress: Progress, steps: int) -> tuple[Transformer, EvaluationRun] | None:
         """Fine-tune, and verify. Return the model and its verification if it is proved."""
-        progress.tensors, seems_right, found = tuner.run_round(
-            progress.tensors, progress.rounds, progress.rate, steps, progress.suspects, self.options.seed, self.budget
+        # On a slow machine the clock ends the training first, and must leave time to verify its result.
+        training = replace(self.budget.part(TRAINING_TIME_SHARE), work=self.budget.work)
+        progress.tensors, steps, seems_right, found = tuner.run_round(
+            progress.tensors, progress.rounds, progress.rate, steps, progress.suspects, self.options.seed, training
         )
         progress.rounds, progress.steps = progress.rounds + 1, progress.steps + steps
         seconds = self.schedule.round_proof_seconds if seems_right else self.schedule.round_proof_seconds / BRIEF_PROOF

@@ -241,10 +241,12 @@ def _about_longer_words(result: CheckResult) -> str:
     if result.is_tied:  # the label of some word of length `tie` depends on rounding
         word = f"a word of {counted(result.tie, 'symbol')}" if result.tie else "the empty word"
         return f" On {word}, two labels are within rounding of a tie."
+    searched = max((row["length"] for row in result.least_margins), default=0)
+    search = f" A search up to {searched:,} symbols found no difference."
+    search *= searched > max(result.exact_length, result.max_length)
     if result.exact_length >= result.max_length:  # no longer word was sampled
-        searched = max((row["length"] for row in result.least_margins), default=0)
-        return f" A search up to {searched:,} symbols found no difference." * (searched > result.exact_length)
+        return search
     if not (sampled := [row for row in result.agreement if row.samples]):
         return " Longer words were not sampled, and no difference is known."
     words = f"{counted(sampled[-1].samples or 0, 'word')} of {sampled[-1].length:,} symbols"
-    return f" Longer words were only sampled: none differed among {words}, nor among the shorter ones."
+    return f" Longer words were only sampled: none differed among {words}, nor among the shorter ones.{search}"

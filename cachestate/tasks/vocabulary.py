@@ -29,7 +29,9 @@ def encoding_of(model: Model, options: Options) -> SymbolEncoding:
     vocab = config.vocab or ()
     prompt = _prompt(model, vocab, options)
     suffix = config.suffix or () if options.suffix is None else token_ids(vocab, options.suffix, "`suffix=`")
-    symbols, pad_token = _symbols(model, vocab, options), None if options.read_at else config.pad_token
+    # The user's own start and end tokens: the first of a prompt and the last of a suffix that were given by name.
+    ends = {*prompt[: 1 if options.prompt else 0], *(suffix[-1:] if options.suffix else ())}
+    symbols, pad_token = _symbols(model, vocab, ends, options), None if options.read_at else config.pad_token
     return SymbolEncoding(tuple(prompt), tuple(symbols), tuple(suffix), options.read_at or config.read_at, pad_token)
 
 
@@ -41,8 +43,8 @@ def text_encoding_of(model: Model, count: int, options: Options) -> TextEncoding
     return TextEncoding.of(options.task, vocab, origin_of(model).tokenizer, classes, config_of(model).suffix or ())
 
 
-def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
-    """Return the token ids of the alphabet. By default these are all tokens except the prompt and special tokens."""
+def _symbols(model: Model, vocab: Sequence[str], ends: set[int], options: Options) -> list[int]:
+    """Return the token ids of the alphabet. By default these are all tokens except special ones and the `ends`."""
     config = config_of(model)
     if options.alphabet is not None:
         symbols = token_ids(vocab, options.alphabet, "`alphabet=`")
@@ -52,6 +54,10 @@ def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
         # `prompt_of` gives the model's default prompt, and `is_marker` recognises names such as <eos> and [SEP].
         special = {*prompt_of(model), *(config.special or ())}
         symbols = [token for token, name in enumerate(vocab) if token not in special and not is_marker(name)]
+        if (dropped := ends.intersection(symbols)) and len(dropped) < len(symbols):
+            listed = " or ".join(vocab[token] for token in sorted(dropped))
+            warn(f"no word holds {listed}, which stands around the words; if it is a symbol too, give `alphabet=`")
+            symbols = [token for token in symbols if token not in dropped]
     if len(symbols) > MAX_SYMBOLS:
         raise LimitError(f"the model has {len(symbols):,} tokens; choose at most {MAX_SYMBOLS:,} with `alphabet=`")
     names = [vocab[token] for token in symbols]

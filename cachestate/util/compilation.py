@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 
-MESSAGE = "compiling loops for this machine; this takes a few seconds, once"
+MESSAGE = "compiling loops for this machine, which takes up to a minute; they are kept for later runs"
 
 _pending_message: list[str] = []  # holds `MESSAGE` while it is still to be printed
 # Starts the second process of `precompiling`. Outside that context it does nothing.

@@ -38,6 +38,7 @@ MAX_TERMS = 16  # the most terms when those of all heads are taken together
 MAX_LOSS = 0.001  # the accuracy that one simplification may lose
 MAX_TEXT_LENGTH = 50  # characters, split evenly among the terms; a longer term is abbreviated to a capital letter
 MAX_STATES = 64  # the states of a larger automaton are not described
+MIN_ACCURACY = 0.99  # terms that predict the state less well are fitted noise, and are not put forward as deciding it
 MAX_MOVES = 300_000  # in one position of the product of the terms and the automaton, when all words are checked
 
 
@@ -145,7 +146,7 @@ def history_dependence(intervention: Intervention) -> float:
 def level_sets(
     intervention: Intervention, summaries: Sequence[Summary], longest: int
 ) -> tuple[dict[str, Any], StateTerms]:
-    """Return "level_sets" for the JSON report, and the terms that were chosen.
+    """Return "level_sets" for the JSON report, and its terms if they predict the state reliably.
 
     The report has those "terms", the "definitions" of short names, a rule for each of the "states", and the rules'
     "accuracy". Its "exact_length", at most `longest`, says how far the terms determine the state on every live word.
@@ -181,7 +182,10 @@ def level_sets(
     described = [{"formula": str(term.formula()), "text": term.text(), "name": aliases.get(term)} for term in terms]
     overall = {"accuracy": float((guesses == truth)[live].mean())}
     overall["exact_length"] = _deciding_length(intervention, terms, longest)
-    return overall | {"terms": described, "definitions": chosen.definitions, "states": states}, chosen
+    is_reliable = overall["accuracy"] >= MIN_ACCURACY
+    return overall | {"terms": described, "definitions": chosen.definitions, "states": states}, (
+        chosen if is_reliable else StateTerms()
+    )
 
 
 def _deciding_length(intervention: Intervention, terms: Terms, longest: int) -> int:

@@ -304,7 +304,7 @@ class Sum(Term):
 
     def text(self) -> str:
         one = self.one.text() if isinstance(self.one, Sum) else self.one.phrase()
-        return f"{one} {'plus' if self.sign > 0 else 'less'} {self.other.phrase()}"
+        return f"{one} {'plus' if self.sign > 0 else 'minus'} {self.other.phrase()}"
 
 
 @dataclass(frozen=True)
@@ -322,7 +322,8 @@ class Modulo(Term):
 
     def text(self) -> str:
         is_short = self.of.phrase() == self.of.text()
-        return f"{self.of.text()}{',' * (not is_short)} modulo {self.modulus}"
+        joint = ", all" if isinstance(self.of, Sum) else "" if is_short else ","
+        return f"{self.of.text()}{joint} modulo {self.modulus}"
 
 
 @dataclass(frozen=True, eq=False)
