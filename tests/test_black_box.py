@@ -248,7 +248,7 @@ def test_jax_compiles_a_larger_batch_only_once_it_keeps_coming():
 
 
 def test_likely_slips_are_warned_of():
-    with pytest.warns(cs.Notice, match=r"expected label \(accept, reject\).*`outputs="):
+    with pytest.raises(cs.Error, match="expected labels are 'accept', 'reject'.*`outputs="):
         cs.extract(cs.load_model(parity, vocab=VOCAB), expect="zoo:parity", max_length=3)
     with pytest.warns(cs.Notice, match="names 2 tokens, from id 0 on, but the module's embedding has 4 rows"):
         cs.load_model(Lstm(), vocab=VOCAB[:2])

@@ -48,7 +48,8 @@ def test_a_language_model_that_is_read_by_its_top_symbol_gets_advice():
     model = exact_model(NO_11, 8)
     tied = notices(lambda: cs.extract(model))[0]
     assert '`fit="probabilistic"`' in str(tied.message) and tied.filename == __file__
-    assert '`labels="support"`' in str(notices(lambda: cs.extract(model, expect="regex:(0|10)*"))[0].message)
+    with pytest.raises(cs.Error, match='`labels="support"`'):
+        cs.extract(model, expect="regex:(0|10)*")
     assert not notices(lambda: cs.extract(RING, max_length=5))
 
 

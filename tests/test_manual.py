@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 from language_models import tiny
+from tokenizers.pre_tokenizers import ByteLevel
 
 ROOT = Path(__file__).parent.parent
 TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
@@ -28,8 +29,11 @@ def test_a_tutorial(page, run, tmp_path, monkeypatch):
     """Files are saved, commands give the stated exit codes, and the first line of each quoted output is printed."""
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     if "gpt2" in page.read_text():  # a folder of that name takes the place of the download
-        tiny("gpt2", vocab_size=384, n_positions=256).save_pretrained("openai-community/gpt2")
-        hf.ByT5Tokenizer().save_pretrained("openai-community/gpt2")
+        tiny("gpt2", vocab_size=256, n_positions=256).save_pretrained("openai-community/gpt2")
+        vocab = {name: token for token, name in enumerate(sorted(ByteLevel.alphabet()))}
+        hf.GPT2Tokenizer(vocab=vocab, merges=[], unk_token="!", bos_token="!", eos_token="!").save_pretrained(
+            "openai-community/gpt2"
+        )
     printed, commands = [], 0
     for before, language, code in re.findall(r"([^\n]*)\n\n```(\w+)\n(.*?)(?=```)", page.read_text(), re.DOTALL):
         if saved := re.search(r"Save (?:this|it) as `(.*)`:$", before):

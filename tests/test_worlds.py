@@ -222,7 +222,7 @@ def test_a_large_world_that_scores_no_word_in_range_is_refused(label):
 def test_a_large_world_with_labels():
     model = language_model("ud", lambda word: ["u"])
     assert cs.evaluate(model, half_line(lambda height: "d" if height == 8 else None)).counterexample == ("u",) * 8
-    with pytest.warns(cs.Notice, match=r"expected label \(x\)"):
+    with pytest.raises(cs.Error, match="expected labels are 'x'"):
         cs.evaluate(model, half_line(lambda height: "x"))
     with pytest.raises(cs.LimitError, match="training on labels"):
         cs.train(half_line(lambda height: height % 2))
