@@ -12,12 +12,13 @@ from harness import header, row, timed, warm_up
 import cachestate as cs
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
-CHECKPOINT = "trained tomita4"  # bounds gain nothing on it, so its time goes to the words that workers share
+CHECKPOINT = "huang/tomita4"  # bounds gain nothing on it, so its time goes to the words that workers share
 KILLED_AFTER = 0.5  # of the time that the run took with both workers
 
 
 def main() -> None:
-    available(CHECKPOINT)
+    if not available(CHECKPOINT):
+        return print(f"This needs --published, for {CHECKPOINT}.")
     warm_up()
     model, _, options = checkpoint(CHECKPOINT).load()
 

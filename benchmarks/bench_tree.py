@@ -13,7 +13,7 @@ from cachestate.util.executors import SerialExecutor
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.exhaustive.planner import ExhaustiveTest
 
-LENGTHS = {"examples/two_blocks.pt": 22, "huang/tomita4": 25}  # some ten million live words
+LENGTHS = {"huang/tomita4": 25}  # some ten million live words
 WIDTHS = {48: 19, 256: 17}  # to the length, on two symbols
 PRODUCTS = 50  # take about as long as a walk, so that a burst of the machine counts for as little in both
 TURNS = 3  # that the rivals take in turn; each is given its best

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from checkpoints import available, checkpoint
 from harness import ROOT, header, isolated, row, timed
 
 import cachestate as cs
@@ -17,7 +16,6 @@ from cachestate.backends.simd.backend import SimdBackend
 from cachestate.models.transformer import network_of
 from cachestate.verification.schedule import Schedule
 
-FLAWED = "huang/tomita4"  # its wrong words are rare
 MODEL = Path(tempfile.gettempdir()) / "cachestate-othello.pt"  # kept between runs, since training takes minutes
 SHAPE = {"max_length": 60, "width": 144, "blocks": 4, "heads": 4, "steps": 400, "batch": 32}
 GAMES = PAIRS = 1000
@@ -114,12 +112,6 @@ def plain_script() -> float:
     return (time.perf_counter() - started) * PAIRS / PLAIN_PAIRS
 
 
-def failures() -> tuple[int, int, float]:
-    model, truth, options = checkpoint(FLAWED).load()
-    result, seconds = timed(lambda: cs.evaluate(model, truth, failures=True, **options))
-    return len(result.failures), len({len(failure.word) for failure in result.failures}), seconds
-
-
 def coverage() -> list[tuple[str, float, float, float]]:
     """Each score's value by the definitions, its mean over the seeds, and the share of intervals that cover it."""
     sys.path.insert(0, str(ROOT / "tests"))
@@ -150,8 +142,3 @@ def main() -> None:
     header("Score", "By the definitions", "Mean", "Covered")
     for cells in isolated(coverage)[0]:
         row(*cells)
-    if available(FLAWED):
-        print()
-        header("Model", "Failures", "Lengths", "Seconds", "Peak MB")
-        found, peak = isolated(failures)
-        row(FLAWED, *found, peak)

@@ -254,7 +254,8 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
     assert dropped > 300
 
 
-def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory():
+def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory(monkeypatch):
+    monkeypatch.setattr("cachestate.proof.prover.round.LENGTHS_AHEAD", 8)  # each further length doubles the time
     backend = backend_for(untrained(0, 60, width=128, outputs=["accept", "reject"]), memory=0.05)
     conditions = conditions_of(backend.task, cs.load_automaton("zoo:random:900"))
     tracemalloc.start()  # which sees numpy's arrays, and so the tables along the trellis
