@@ -179,3 +179,28 @@ def test_ctrl_c_ends_the_analyses_too():
     report = cs.explain(RING, schedule=InterruptedAtOnce()).report
     assert report["stopped"] == "interrupt" and not report["summaries"]
     assert any("summaries are left out, since the run was interrupted" in note for note in report["left_out"])
+
+
+def no_11(ids):
+    """Next-symbol logits, with 1 ruled out after 1."""
+    return torch.stack([torch.zeros(ids.shape), -30.0 * (ids == 1), torch.full(ids.shape, -30.0)], 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (no_11, {"labels": "support", "threshold": 0.1}),
+        (no_11, {"labels": "distribution"}),
+        (no_11, {"fit": "hidden"}),
+        (no_11, {"labels": "support", "threshold": 0.1, "expect": "regex:0|10", "prompt": []}),
+        (lambda ids: 1.0 - 2 * ((ids == 1).sum(1) % 2), {"expect": "zoo:tomita1"}),
+        (parity_that_forgets, {"max_length": 0}),
+        (parity_that_forgets, {"max_length": 1}),
+        (parity_that_forgets, {"alphabet": ["1"]}),
+    ],
+)
+def test_any_black_box_gets_a_page(tmp_path, model, options):
+    explanation = cs.explain(model, vocab=["0", "1", "<bos>"], schedule=NO_PROBES, **{"max_length": 6} | options)
+    explanation.save(tmp_path / "page.html")
+    assert "<h1>" in (tmp_path / "page.html").read_text() and not explanation.report["summaries"]
+    assert any("that cachestate can convert" in note for note in explanation.report["left_out"])

@@ -45,7 +45,7 @@ def swap_cache(
     entry keeps the position encoding with which it was computed.
 
     The two prefixes may differ in length. Without `positions`, a selected head then gets all of the donor's entries and
-    keeps none of its own, and the next symbol comes after the last entry that is left. So with nothing selected, the
+    keeps none of its own, and the next symbol comes after the last entry that is left. So by default, the
     result is the donor's cache. A negative position counts from the end of each cache.
 
     Args:

@@ -109,6 +109,7 @@ def explain_page(
         state_location=state_location_sentence(report),
         all_replaced=ablation_sentence(report),
         replacement=replacement_sentence(report["replacement"]),
+        as_typed=task.as_typed,
         spell=lambda word: format_word([task.as_typed(symbol) for symbol in word]),
         readout=_packed_readout(task),
         report=report,

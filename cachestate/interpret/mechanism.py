@@ -57,7 +57,7 @@ def _state_sentence(heads: HeadAnalysis, has_sink: bool) -> str | None:
         words = f"on {share} of the prefixes of {heads.replaced['words']:,} sampled words"
     terms = ["the last symbol" if isinstance(term, Symbol) else chosen.text(term) for term in chosen.terms]
     definitions = "; ".join(f"{name} is {text}" for name, text in chosen.definitions.items())
-    return f"The automaton's state follows from {joined(terms)} ({words}){': ' * bool(definitions)}{definitions}."
+    return f"The automaton's own state follows from {joined(terms)} ({words}){': ' * bool(definitions)}{definitions}."
 
 
 def _exact_reads(summaries: Sequence[Summary], heads: HeadAnalysis) -> list[str]:

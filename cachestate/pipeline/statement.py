@@ -193,7 +193,7 @@ def about_failures(claim: Claim, other: str) -> str:
     row = rows[-1] if rows[-1].share < 1 else min(reversed(rows), key=lambda row: row.share)
     words = "every word was run" if row.samples is None else f"of {counted(row.samples, 'sampled word')}"
     if row.share == 1:
-        return f"{text} Such words are rare: none {words} of {counted(row.length, 'symbol')} differs."
+        return text + f" None {words} of {counted(row.length, 'symbol')} differs." * (row.samples is not None)
     verb = "falls to" if row.high < rows[0].low else "is"
     share = percentage(row.share if row.share > 0.999 else round(row.share, 3))
     return f"{text} At {counted(row.length, 'symbol')}, agreement {verb} {share} ({words})."
