@@ -43,7 +43,7 @@ def test_a_length_that_the_work_did_not_reach_is_open_for_the_budget():
 
 
 def test_a_case_that_fails_in_the_last_round_is_a_loose_bound(monkeypatch, run):
-    monkeypatch.setattr("cachestate.proof.prover.LEVELS", (Level(1, 1.0, 0, 1),) * 4)
+    monkeypatch.setattr("cachestate.proof.prover.LEVELS", (Level(1, 1.0, 4, 0, 1),) * 4)
     w = arrays(model := untrained(0, 40, blocks=1, outputs="uv", scale=3))
     w["unembed.b_U"][0] += 1000
     cs.Transformer.from_weights(model.config | {"normalization_type": "LNPre"}, w).save("m.pt")
@@ -73,6 +73,14 @@ def test_a_two_block_checkpoint_is_proved_for_64_symbols():
     folder, truth, options = deep("evenpairs")
     result = cs.extract(folder, expect=truth, certify=True, max_length=64, seconds=60, **options)
     assert result.expect.certified_length == 64 and cs.check(folder, result.certificate).ok
+
+
+@needs_shared
+def test_a_model_of_the_default_shape_is_proved_with_ranges_over_the_words():
+    model = SHARED / "models/wide/even_pairs.pt"
+    result = cs.evaluate(model, "zoo:even_pairs", certify=True, max_length=28)
+    assert all(one["constrained"] for one in result.certificate["rounds"])
+    assert result.certificate["length"] == 28 and cs.check(model, result.certificate).ok
 
 
 @needs_shared

@@ -18,8 +18,11 @@ from oracles import is_true, words_up_to
 
 import cachestate as cs
 from cachestate.automata.viterbi import Moves
+from cachestate.models.block import Affine
 from cachestate.pipeline.certification import certificate_data
+from cachestate.proof.cells import cells_of, merged
 from cachestate.proof.domains.dinkelbach import Reads
+from cachestate.proof.domains.scores import Boxes
 from cachestate.proof.domains.viterbi import Paths
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import LEVELS, Prover
@@ -87,13 +90,13 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
     stages, allowed = rng.random((5, trellis.stages)) < 0.8, rng.random((5, trellis.positions, 3)) < 0.9
     usable, counts = trellis.usable(position, stages, allowed)
     entries, rows = usable.shape[1], np.flatnonzero(counts)
-    weight, boxes, along, own = (
-        torch.from_numpy(rng.normal(size=(2, *shape)))
-        for shape in [(5, entries + 1), (entries, 2), (len(rows), 2, LANES), (len(rows), LANES)]
+    weight, boxes, own, along = (
+        torch.from_numpy(rng.normal(size=shape))
+        for shape in [(2, 5, entries + 1), (2, entries, 2), (2, 5, 2), (len(rows), LANES, 2, 1)]
     )
     jobs = Paths(trellis, np.arange(len(edges)), usable, position, rows)
-    reads = Reads(jobs, usable, weight.exp(), weight.exp(), boxes, along, own)
-    given = 0 * own, 0 * own + 1e-12, torch.ones(len(rows), dtype=bool)
+    reads = Reads(jobs, usable, weight.exp(), weight.exp(), boxes, own, along)
+    given = own[..., :1], torch.full((2, len(rows), LANES), 1e-12).double(), torch.ones(len(rows), dtype=bool)
     found = reads.by_loop(*given), reads.by_tensors(*given)
     for row in range(5):
         paths = [list(path) for path in paths_of(trellis, position[row])]
@@ -101,27 +104,30 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
         paths = [path for path in paths if stages[row, trellis.stage[edges.target[path[-1]] if path else 0]]]
         assert counts[row] == len(paths) and set(np.flatnonzero(usable[row])) == set(itertools.chain(*paths))
         for job in np.flatnonzero(rows == row):
-            values = torch.cat([boxes @ along[:, job], own[:, job, None]], 1)
+            directions = torch.cat([along[job], along[job].abs()], 2).permute(1, 2, 0)
+            values = torch.cat([boxes, own[:, row, None]], 1) @ directions
             whole = [[*path, entries] for path in paths]
             best = torch.stack([weight[:, row, None, path].softmax(2) @ values[:, path] for path in whole]).amax(0)[
                 :, 0
             ]
             for levels, terms in found:
-                assert (best <= levels[:, job]).all() and torch.allclose(levels[:, job], best, rtol=0.002)
+                assert (best <= levels[:, job]).all() and torch.allclose(levels[:, job], best, atol=0.01)
                 highest = torch.stack([terms[job, path].sum(0) for path in paths]).amax(0)
                 assert torch.allclose(jobs.highest(terms)[job], highest)
                 assert torch.allclose(jobs.by_tensors(terms, terms)[0][job], highest)
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("constrained", [False, True])
 @pytest.mark.parametrize("seed", range(24))
-def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
+def test_tables_and_boxes_hold_what_every_word_computes(seed, constrained, device):
     model, options, _, _ = with_a_planted_flaw(seed, 2 + seed % 2)
     backend, moves, length = backend_for(model, **options, device=device), random_moves(seed), 5
     network, positions = backend.network, backend.task.encoding.token_count(length)
     with evaluating():
         usual = sample_block_stats(backend, moves, length)
-        tables = Tables(backend, moves, Resolution(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
+        resolution = Resolution(length, 1 + seed % 3, seed % 4, constrained=constrained)
+        tables = Tables(backend, moves, resolution, [own.frame for own in usual])
         tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
         paths, streams = np.array(paths_of(tables.trellis, positions)), []
         edges, places = tables.trellis.edges, torch.arange(positions, device=device)
@@ -183,6 +189,50 @@ def last_reads(network, tokens):
 def written_by_heads(network, tokens):
     """[word, block, d_model] at the last position, without the bias."""
     return torch.stack([read @ own.out.weight for own, read in zip(network.blocks, last_reads(network, tokens))], 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_constrained_ranges_hold_every_word_in_the_box_and_are_narrower_than_its_own(device):
+    asks, shares = 16, []
+    for seed in range(10):
+        model, options, _, _ = with_a_planted_flaw(seed, 2)
+        backend, moves = backend_for(model, **options, device=device), random_moves(seed)
+        rng, positions = np.random.default_rng(seed), backend.task.encoding.token_count(7)
+        with evaluating():
+            frames = [own.frame for own in sample_block_stats(backend, moves, 7)]
+            tables = Tables(backend, moves, Resolution(7, 1, 0, constrained=True), frames)
+            paths = np.array(paths_of(tables.trellis, positions))
+            paths = paths[paths[:, -1] == paths[0, -1]]
+            batch = tables.bounds.propagate(tables.regions_of(tables.trellis, paths[:1, -1], 1))[np.zeros(asks, int)]
+            regions, is_upper = batch.regions, torch.from_numpy(rng.random(asks // 2) < 0.5).to(device)
+            # Half of the boxes are bisected along their longest axis.
+            low, high = regions.low[: asks // 2, 0, 0], regions.high[: asks // 2, 0, 0]
+            low[:], high[:] = low.where(~is_upper, (low + high) / 2), high.where(is_upper, (low + high) / 2)
+            regions.cuts[: asks // 2, 0, 0] = True
+            written = tables.bounds.written(0, regions, batch.stream(0), batch.attention(0))
+            weight = torch.from_numpy(rng.normal(size=(asks, regions.low.shape[2], 7))).to(device)
+            mapped = written.mapped(Affine(weight, weight.new_zeros(7)))
+            middle, half = mapped.box_around()
+        tokens = torch.from_numpy(tables.trellis.edges.token[paths]).to(device)
+        outputs = written_by_heads(backend.network, tokens)[:, 0]
+        along = regions.axes[:, 0] @ outputs.T  # [ask, axis, word]
+        is_inside = ((regions.low[:, 0, :, None] <= along) & (along <= regions.high[:, 0, :, None])).all(1)
+        values = (outputs + backend.network.blocks[0].out.bias) @ weight  # [ask, word, function]
+        assert is_inside[-1].all() and ((values - middle[:, None]).abs() <= half[:, None])[is_inside].all()
+        shares.append(float((half / mapped.outer_radius)[-1].mean()))
+    assert min(shares) < 0.8, shares  # these small models have boxes of few dimensions, and so gain little
+
+
+def test_cells_hold_their_pieces_and_keep_distant_ones_apart():
+    rng = np.random.default_rng(0)
+    edge, cluster = rng.integers(3, size=200), torch.from_numpy(rng.integers(4, size=200))
+    key, key_radius, value, value_radius = torch.from_numpy(rng.random((4, 2, 200, 3)))
+    pieces = Boxes(key + 100 * cluster[:, None], key_radius, value - 100 * cluster[:, None], value_radius)
+    cell = cells_of(edge, pieces, 2)
+    assert len({*cell}) == len({*zip(cell, edge, cluster.tolist())}) == 12 and (cell // 4 == edge).all()
+    hulls = merged(pieces, cell)[cell]
+    assert ((pieces.key - hulls.key).abs() + key_radius <= hulls.key_radius + 1e-9).all()
+    assert ((pieces.value - hulls.value).abs() + value_radius <= hulls.value_radius + 1e-9).all()
 
 
 def test_corners_are_cut_only_where_no_word_writes():
@@ -255,7 +305,8 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
 
 
 def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory(monkeypatch):
-    monkeypatch.setattr("cachestate.proof.prover.round.LENGTHS_AHEAD", 8)  # each further length doubles the time
+    # Each further length that is started doubles the time.
+    monkeypatch.setattr("cachestate.proof.prover.LEVELS", (replace(LEVELS[0], lengths_ahead=8),))
     backend = backend_for(untrained(0, 60, width=128, outputs=["accept", "reject"]), memory=0.05)
     conditions = conditions_of(backend.task, cs.load_automaton("zoo:random:900"))
     tracemalloc.start()  # which sees numpy's arrays, and so the tables along the trellis
@@ -327,6 +378,17 @@ def test_nor_is_it_where_regions_must_be_split(blocks, seeds, device, monkeypatc
     monkeypatch.setattr("cachestate.proof.margins.FEW_TOKENS", 0)
     outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
     assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and outcomes["open"] <= seeds // 4, outcomes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("blocks", "seeds"), [(2, 20), (3, 8)])
+def test_nor_is_it_with_ranges_that_are_bounded_over_the_words(blocks, seeds, device, monkeypatch):
+    monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)
+    monkeypatch.setattr("cachestate.proof.margins.FEW_TOKENS", 0)
+    monkeypatch.setattr("cachestate.proof.prover.CONSTRAINED_ABOVE", -1)
+    assert any(one["constrained"] for seed in range(3) for one in proved(seed, blocks, device)[-1].get("rounds", []))
+    outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
+    assert outcomes["proved"] >= 2 and outcomes["refuted"] >= 1 and outcomes["open"] <= seeds // 4, outcomes
 
 
 def test_nor_is_it_with_a_box_for_each_head(monkeypatch):

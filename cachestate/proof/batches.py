@@ -45,6 +45,9 @@ WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per trellis edge and per table entry
 # Bounding a region's logits costs these multiples of one block's fixed work, and of its work on the weights.
 MARGIN_FIXED_FACTOR, MARGIN_WEIGHT_FACTOR = 0.5, 2
 FIXED_AXES = 4  # the part of a Viterbi step's cost that does not grow with the width, counted as extra axes
+# Under a constraint, each neuron, key and value has a direction of its own. This is the work for each head, direction
+# and edge, and the part of it that does not grow with the trellis, counted as extra edges.
+WORK_PER_CONSTRAINED_EDGE, CONSTRAINED_EDGES = 150, 150
 # Per head and table entry of a region's last block: the work of refining its bound at the box's worst corner.
 WORK_PER_CORNER = 200
 
@@ -86,6 +89,7 @@ def batch_size(bounds: Bounds, blocks: int) -> int:
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
         floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
         floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
+        floats += bounds.is_constrained * width * (4 * neurons + len(table.position))  # directions, and centred keys
     by_memory = min(memory_of(backend) / 64, BATCH_FLOATS * _speedup(bounds)) / floats
     return max(
         int(min(by_memory, _speedup(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(backend.network)))), 1
@@ -155,6 +159,11 @@ def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | No
                 WORK_PER_EDGE * attention.usable[fitted_blocks <= block].sum() + WORK_PER_ENTRY * attention.prob.numel()
             )
             work += len(attention.out) * (width + FIXED_AXES) * steps
+    if bounds.is_constrained:
+        for heads, attention in zip(bounds.heads, batch.activations.attention):
+            directions = len(heads.block.up.bias) + 2 * width * (heads is not bounds.heads[-1])
+            edges = attention.usable.sum(1)[batch.row].sum() + CONSTRAINED_EDGES * len(batch)
+            work += WORK_PER_CONSTRAINED_EDGE * len(heads.out) * directions * edges
     return WORK_PER_BLOCK * (blocks + 1) + work / _speedup(bounds)
 
 

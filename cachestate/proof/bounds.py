@@ -24,6 +24,7 @@ from torch import Tensor
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.domains.attention import Attention, Table
 from cachestate.proof.domains.layers import Heads, block_output
+from cachestate.proof.domains.reachable import ReachableOutputs
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import Activations, PropagatedBatch
 from cachestate.proof.regions import Regions
@@ -40,6 +41,7 @@ class Bounds:
     backend: ReferenceBackend  # holds the weights (`network`), and the tokens that stand for a word (`task`)
     heads: Sequence[Heads]  # [block] its attention projections
     tables: Sequence[Table]  # [block] while tables are being built, only those of the first few blocks
+    is_constrained: bool = False  # whether the zonotopes carry the constraint `ReachableOutputs`
 
     @property
     def kept_axes(self) -> int:
@@ -57,12 +59,12 @@ class Bounds:
 
     def propagate(self, regions: Regions) -> PropagatedBatch:
         """Propagate the regions up to the attention of the last block that has a box, and fit the boxes in place."""
-        streams, outputs, attention = [], [], []
+        streams, outputs, attention = [], [], list[Attention]()
         x = self.embedded(regions.token, regions.position)
         for block, table in enumerate(self.tables[: regions.low.shape[1]]):
             if block:
-                outputs.append(self.output(block - 1, regions, x))
-                x = outputs[-1].reduced(block * self.kept_axes)  # keeps only that many noise symbols
+                outputs.append(self.output(block - 1, regions, x, attention[-1]))
+                x = self.block_input(block, outputs[-1])
             # A region's paths reach one of its `stages` (automaton states) before the last token, and use only its
             # `allowed` symbols at each position. `usable` [region, edge] marks their edges; `paths` counts them.
             if table.requirements is None:
@@ -74,12 +76,22 @@ class Bounds:
                 is_empty |= paths == 0
             x, block_attention = self.attention(block, regions, usable, x)
             self.fit_boxes(block, block_attention, regions)
+            if block and self.is_constrained:  # the constraint has served for this block's query, key and value
+                x = replace(x, constraint=None).reduced(block * self.kept_axes)
             streams.append(x)
             attention.append(block_attention)
         regions.fitted_blocks[:] = len(streams)
         is_empty |= (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
         activations = Activations(word_counts, present, is_empty, streams, outputs, attention)
         return PropagatedBatch(regions, activations, np.arange(len(regions)))  # region i has row i of the activations
+
+    def block_input(self, block: int, output: Zonotope) -> Zonotope:
+        """Simplify the previous block's output, by enclosing most of its generators in one ellipsoid.
+
+        The leading axes of each earlier box keep their noise symbols. A constraint needs those of all the latest axes.
+        """
+        latest = output.centre.shape[1] if self.is_constrained else self.kept_axes
+        return output.reduced((block - 1) * self.kept_axes + latest)
 
     def attention(self, block: int, regions: Regions, usable: BoolArray, x: Zonotope) -> tuple[Zonotope, Attention]:
         """Return the residual stream from which the query is computed, and the block's attention bounds.
@@ -119,16 +131,22 @@ class Bounds:
             regions.high[stale, block] = regions.high[stale, block].fmin(upper)
             regions.span[stale, block] = torch.stack([-lower, upper], 2)  # the box as it would be without bisections
 
-    def written(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
+    def written(self, block: int, regions: Regions, x: Zonotope, attention: Attention) -> Zonotope:
         """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`."""
-        box = Zonotope.box(regions.low[:, block], regions.high[:, block], regions.axes[:, block])
+        low, high, axes, is_cut = (
+            part[:, block] for part in (regions.low, regions.high, regions.axes, self.to_device(regions.is_cut))
+        )
+        box = Zonotope.box(low, high, axes)
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
+        if self.is_constrained:
+            noise, rows = slice(x.generators.shape[1], box.generators.shape[1]), np.arange(len(regions))
+            box = replace(box, constraint=ReachableOutputs(attention, low, high, axes, is_cut, noise, rows))
         return self.heads[block].to_residual(box, self.tables[block].boxes)
 
-    def output(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
+    def output(self, block: int, regions: Regions, x: Zonotope, attention: Attention) -> Zonotope:
         """Return a block's output. Its noise symbols are those of `x`, then the box's, then the block's errors."""
-        return block_output(self.heads[block].block, x, self.written(block, regions, x))
+        return block_output(self.heads[block].block, x, self.written(block, regions, x, attention))
 
     def last_output(self, batch: PropagatedBatch) -> Zonotope:
         """Return the output of the last block that the batch was propagated to."""
-        return self.output(len(batch.activations.streams) - 1, batch.regions, batch.stream(-1))
+        return self.output(len(batch.activations.streams) - 1, batch.regions, batch.stream(-1), batch.attention(-1))

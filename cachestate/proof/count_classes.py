@@ -14,13 +14,12 @@ from math import comb
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cachestate.models.config import UNLIMITED_POSITIONS
 from cachestate.models.network import Network
-from cachestate.proof.domains.attention import Boxes
 from cachestate.proof.domains.layers import Heads, block_output
 from cachestate.proof.domains.masses import FirstBlock, Masses, has_count_classes
+from cachestate.proof.domains.scores import Boxes
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
@@ -58,12 +57,8 @@ class CountClasses:
         # [vertex of the current layer, class] whether a path of that class ends at that vertex
         self.reaches: BoolArray = np.ones((1, 1), bool)
 
-    def step(self, depth: int, budget: Budget) -> Iterator[tuple[np.ndarray, Boxes]]:
-        """Advance by one position. For each edge there, yield a cell number and a box for each class that reaches it.
-
-        An edge's classes are grouped into up to 2 ** `depth` *cells* with similar keys and values, so that the caller
-        can keep one box for each cell. A cell's number is its edge's index, followed by `depth` bits.
-        """
+    def step(self, budget: Budget) -> Iterator[tuple[int, Boxes]]:
+        """Advance by one position. Yield the index of each edge there, with a box for each class that reaches it."""
         # `first` holds the first vertex of each layer from here on, and `before(p)` counts the edges before position p.
         edges, first = self.trellis.edges, self.trellis.first[self.position :]
         layer = np.arange(edges.before(self.position), edges.before(self.position + 1))
@@ -82,7 +77,7 @@ class CountClasses:
         for edge, is_taken in zip(layer.tolist(), takes):
             pairs = pair[self.token[edge], is_taken]
             self.reaches[edges.target[edge] - first[1], new_class[pairs]] = True
-            yield edge << depth | _cells(self._features(chosen := boxes[pairs]), depth), chosen
+            yield edge, boxes[pairs]
 
     def _boxes(self, token: np.ndarray, counts: np.ndarray, budget: Budget) -> Boxes:
         """Return boxes around the second block's keys and values, whose radii allow for rounding.
@@ -100,22 +95,7 @@ class CountClasses:
             budget.spend(WORK_PER_BATCH + WORK_PER_NEURON * neurons * len(x.centre))
         return Boxes.joined(parts)
 
-    def _features(self, boxes: Boxes) -> Tensor:
-        """Return the coordinates [class, coordinate] by which classes are grouped: their keys and values."""
-        return torch.cat([boxes.key, boxes.value], 2).transpose(0, 1).flatten(1).nan_to_num(0, 0, 0)
-
 
 def _as_point(x: Zonotope) -> Zonotope:
     """Enclose each zonotope in a box, which has no generators and so is cheap. This suits sets of tiny width."""
     return Zonotope.point(x.centre).widened(x.outer_radius)
-
-
-def _cells(points: Tensor, depth: int) -> np.ndarray:
-    """Return the cell of each of `points` [point, coordinate] in a k-d tree that halves each cell's widest side."""
-    cell, rows = points.new_zeros(len(points), dtype=torch.int64), torch.arange(len(points), device=points.device)
-    for level in range(depth):
-        index, empty = cell[:, None].expand_as(points), points.new_zeros(2**level, points.shape[1])
-        low, high = (empty.scatter_reduce(0, index, points, end, include_self=False) for end in ("amin", "amax"))
-        widest = (high - low).argmax(1)[cell]
-        cell = 2 * cell + (points[rows, widest] > (low + high)[cell, widest] / 2)
-    return cell.cpu().numpy()

@@ -15,7 +15,7 @@ labels. *Work* is a cost, in units of about one multiplication.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -77,7 +77,7 @@ def margins_of(
         steps: The most Frank-Wolfe steps, where each head has its own box.
     """
     network, x = bounds.backend.network, batch.stream(-1)  # `x` is the last block's input
-    written = bounds.written(-1, batch.regions, x)
+    written = bounds.written(-1, batch.regions, x, batch.attention(-1))
     output = block_output(network.blocks[-1], x, written)
     if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
         least, slopes = threshold_margins(conditions, logits_of(network, output), state)
@@ -89,7 +89,8 @@ def margins_of(
         # Dividing by the MLP's norm loses less if the MLP adds little, and multiplying by it if the MLP adds much.
         ways = [logits_times_length(network, output)]
         if network.blocks[-1].gate is None:
-            ways.append(scaled_logits(network, x, written))
+            # The second way gains too little from a constraint to be worth its passes over the words.
+            ways.append(scaled_logits(network, x, replace(written, constraint=None)))
         forms = [_Forms.of(bounds, batch, forms_of(conditions, logits, state), length) for logits, length in ways]
         least, slopes, error = _tightened(batch, reduce(_Forms.or_better, forms), bounds.to_device(goal)[:, None])
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()

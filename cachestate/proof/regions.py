@@ -14,7 +14,7 @@ The two children of any split cover their parent, so the choice of splits cannot
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -83,13 +83,6 @@ class Forest:
                 stack += self.first_child[node] + 1, self.first_child[node]
         return splits
 
-    def path(self, node: int, branch: int, depth: int) -> Iterator[tuple[Split, int]]:
-        """Yield up to `depth` splits below a node, each with the side that the next bit of `branch` chooses."""
-        for level in range(depth):
-            if (split := self.splits[node]) is not None:
-                yield split, (side := branch >> level & 1)
-                node = self.first_child[node] + side
-
     def is_split(self, nodes: np.ndarray) -> BoolArray:
         """Return whether each of the nodes has children."""
         return np.array([self.splits[node] is not None for node in nodes.tolist()], bool)
@@ -102,7 +95,7 @@ class Regions:
     root: np.ndarray  # the caller's number for the unsplit region that it descends from
     node: np.ndarray  # its node in the `Forest`
     depth: np.ndarray  # the number of splits since the root
-    branch: np.ndarray  # bit d says which child it descends from at depth d, for d below 62
+    parent: np.ndarray  # the node that it comes from by a letter split, or -1 if it does not
     position: np.ndarray  # of the last token
     token: np.ndarray  # the last token's id
     letter: np.ndarray  # the last token's letter
@@ -133,7 +126,7 @@ class Regions:
             root=root,
             node=node,
             depth=np.zeros_like(root),
-            branch=np.zeros_like(root),
+            parent=np.full_like(root, -1),
             position=position,
             token=token,
             letter=letter,
@@ -167,16 +160,15 @@ class Regions:
 
     def children(self, forest: Forest) -> Regions:
         """Return the two children of each region. Each region must have fitted boxes, and a split in the forest."""
-        side = np.tile([0, 1], len(self))  # [child] 0 for a first child, and 1 for a second
         children = self[np.repeat(np.arange(len(self)), 2)]
-        axis_splits = []
+        axis_splits, parent = [], np.full(len(children), -1)
         for index, node in enumerate(self.node.tolist()):
             split, lower, upper = forest.splits[node], 2 * index, 2 * index + 1
             children.node[lower], children.node[upper] = forest.first_child[node], forest.first_child[node] + 1
             if isinstance(split, LetterSplit):
                 children.allowed[upper, split.position, list(split.letters)] = False
                 children.allowed[lower, split.position] &= ~children.allowed[upper, split.position]
-                children.fitted_blocks[lower : upper + 1] = 0
+                children.fitted_blocks[lower : upper + 1], parent[lower : upper + 1] = 0, node
             elif isinstance(split, AxisSplit):
                 axis_splits.append((lower, *split))
         lowers, block, axis = np.array(axis_splits, np.int64).reshape(-1, 3).T
@@ -184,4 +176,4 @@ class Regions:
         children.high[lowers, block, axis] = children.low[lowers + 1, block, axis] = middle
         children.cuts[lowers, block, axis, 1] = children.cuts[lowers + 1, block, axis, 0] = True
         children.fitted_blocks[lowers] = children.fitted_blocks[lowers + 1] = block + 1
-        return replace(children, depth=children.depth + 1, branch=children.branch | side << children.depth.clip(max=62))
+        return replace(children, depth=children.depth + 1, parent=parent)

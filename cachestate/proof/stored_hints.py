@@ -8,8 +8,9 @@ box around a block's attention output along an axis, or divides the words by the
 - A *round* holds one set of such bounds, as their resolution and the trees of splits that refine them (`pieces`). It
   also holds the *cases*: the sets of words that are proved with those bounds, each with its own tree.
 - The *resolution* is the greatest word `length`, the number of recent letters on which a bound depends (`window`), the
-  number of leading splits whose sides get separate bounds (`cell_depth`), whether each head has its own box
-  (`by_head`), and the number of positions at which the second block's bounds come from counts of tokens (`counted`).
+  logarithm of the most separate bounds for one edge (`cell_depth`), whether each head has its own box (`by_head`), the
+  number of positions at which the second block's bounds come from counts of tokens (`counted`), and whether each
+  neuron's range is bounded over the words themselves (`constrained`).
 
 Each distinct split is stored once, in a list. A tree is stored as its nodes in preorder, with 0 for a leaf and
 otherwise a 1-based index into that list.
@@ -93,9 +94,12 @@ def _round(data: Any, splits: Sequence[Split | None]) -> Round:
     length, window, cell_depth = (
         fields.index(record[key], f"a round's {key}") for key in ("length", "window", "cell_depth")
     )
-    by_head = fields.exactly(bool, record.get("by_head", False), "a round's by_head")
+    by_head, constrained = (
+        fields.exactly(bool, record.get(key, False), f"a round's {key}") for key in ("by_head", "constrained")
+    )
+    counted = fields.index(record.get("counted", 0), "a round's counted")
     return Round(
-        Resolution(length, window, cell_depth, by_head, fields.index(record.get("counted", 0), "a round's counted")),
+        Resolution(length, window, cell_depth, by_head, counted, constrained),
         tuple(tuple(map(tree, fields.items(trees, "pieces"))) for trees in fields.items(record["pieces"], "pieces")),
         tuple(map(case, fields.items(record["cases"], "cases"))),
     )

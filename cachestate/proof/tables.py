@@ -6,9 +6,8 @@ fixed token). Each vertex has a *stage*: the automaton's state, with progress th
 region in two, by the letter at one position or by bisecting a box.
 
 In the first block, keys and values depend only on position and token. For a later block, the words that take one edge
-form a region, which is split into *pieces* on which the earlier blocks are nearly linear. The pieces that share their
-first few splits form a *cell*, and the bounding box of their keys and values is one entry of the table. Words of all
-lengths use the same tables.
+form a region, which is split into *pieces* on which the earlier blocks are nearly linear. Pieces with similar keys and
+values form a *cell*, and the bounding box of those is one entry of the table. Words of all lengths use the same tables.
 """
 
 from __future__ import annotations
@@ -19,27 +18,27 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cachestate.automata.viterbi import Moves
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.batches import batch_size, run_batches
 from cachestate.proof.bounds import Bounds
+from cachestate.proof.cells import cells_of, merged
 from cachestate.proof.count_classes import CountClasses
-from cachestate.proof.domains.attention import Boxes, Table
+from cachestate.proof.domains.attention import Table
 from cachestate.proof.domains.layers import Frame, Heads, SeparateHeads, orthonormal
+from cachestate.proof.domains.scores import Boxes
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import Frontier, PropagatedBatch
-from cachestate.proof.regions import Forest, LetterSplit, Regions, Split
+from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.requirements import Requirements
 from cachestate.proof.tightening import is_out_of_reach
-from cachestate.proof.trellis import Trellis
+from cachestate.proof.trellis import Edges, Trellis
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.budget import Budget, OutOfTime
 
 MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # the limits of a `Resolution`; each increment may double a table's size
-POSITIONS_AT_ONCE = 12  # the pieces of this many positions share batches, and are held until they are merged into cells
-MAX_FLAGS = 4_000_000  # for the letters that cells allow, which are held at once before they are made sparse
+POSITIONS_AT_ONCE = 12  # the pieces of this many positions share batches
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,10 @@ class Resolution:
 
     length: int  # of the longest words
     window: int  # all paths through one edge share this many last letters, including the edge's own
-    cell_depth: int  # the number of leading splits that separate cells
+    cell_depth: int  # an edge has up to 2 ** this cells
     by_head: bool = False  # whether a region has a box for each head's output; only for models of one block
     counted: int = 0  # the leading positions at which the second block's table is exact; see `count_classes.py`
+    constrained: bool = False  # whether ranges are bounded over the words themselves; see `domains/reachable.py`
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,15 @@ class Pieces:
     query: Zonotope
     key: Zonotope
     value: Zonotope
+
+
+@dataclass(frozen=True)
+class _Entries:
+    """Some entries of a table. Each has a copy of an edge, a box for its key and value, and the letters it needs."""
+
+    edges: Edges
+    boxes: Boxes
+    requirements: Requirements
 
 
 # Given a block and its pieces, returns a pair for each piece to split: its node in `Tables.forest`, and the split.
@@ -100,7 +109,9 @@ class Tables:
         self.like = self.heads[0].out[0, 0]  # [axis] a template with the width, dtype and device of a region's box
         self.tables = [self.first_table()]
         self.tables += [self.empty_table(heads) for heads in self.heads[1:]]
-        self.bounds = Bounds(backend, self.heads, self.tables)  # propagates regions through the model
+        self.bounds = Bounds(
+            backend, self.heads, self.tables, resolution.constrained
+        )  # propagates regions through the model
         self.forest = Forest()  # a tree of splits below each of `roots` [block after the first, edge]
         self.roots = self.forest.add_roots(len(hints) * len(self.trellis.edges)).reshape(
             len(hints), len(self.trellis.edges)
@@ -152,40 +163,41 @@ class Tables:
         while self.classes and self.filled[1] < min(positions, self.resolution.counted):
             if refine is not None and budget.is_spent():
                 raise OutOfTime
-            if edges := [*self.classes.step(self.resolution.cell_depth, budget)]:
-                self.tables[1] = self.with_cells(1, *zip(*edges))
+            classes = self.classes.step(budget)
+            self.append(1, [self.entries(np.full(boxes.key.shape[1], edge), boxes) for edge, boxes in classes])
             self.filled[1] += 1
         for block in range(1, len(self.heads)):
             while self.filled[block] < positions:
                 end = min(self.filled[block] + POSITIONS_AT_ONCE, positions)
                 # Edges are sorted by position, and `before` counts those at earlier positions.
                 chosen = np.arange(self.trellis.edges.before(self.filled[block]), self.trellis.edges.before(end))
-                if len(chosen):
-                    self.tables[block] = self.with_cells(block, *self.leaves(block, chosen, budget, refine))
+                step = batch_size(self.bounds, block)
+                chunks = (chosen[first : first + step] for first in range(0, len(chosen), step))
+                self.append(block, [part for edges in chunks for part in self.leaves(block, edges, budget, refine)])
                 self.filled[block] = end
 
-    def leaves(
-        self, block: int, chosen: np.ndarray, budget: Budget, refine: Refine | None
-    ) -> tuple[list[np.ndarray], list[Boxes]]:
-        """Split the chosen edges into pieces, and return each piece's cell number and boxes, batch by batch."""
-        frontier, cells, boxes = Frontier(), [], []  # `frontier` is the stack of regions that are still to be bounded
-        step, depth = batch_size(self.bounds, block), self.resolution.cell_depth
-        for edges in np.split(chosen, range(step, len(chosen), step)):
-            frontier.push(self.regions_of(self.trellis, edges, block, self.roots[block - 1, edges]))
-            while frontier:
-                if refine is not None and budget.is_spent():
-                    raise OutOfTime
-                job = partial(self.pieces, block, refine)
-                for batch, (rows, row_boxes, splits) in run_batches(self.bounds, job, frontier, block, budget):
-                    for node, split in splits:
-                        self.forest.split(node, split)
-                    frontier.push_children(batch, self.forest)
-                    regions = batch.regions[rows]
-                    leaves = np.flatnonzero(~self.forest.is_split(regions.node))
-                    # A cell's number joins its edge (`root`) with the sides taken at the first splits (`branch`).
-                    cells.append((regions.root << depth | regions.branch % 2**depth)[leaves])
-                    boxes.append(row_boxes[leaves])
-        return cells, boxes
+    def leaves(self, block: int, edges: np.ndarray, budget: Budget, refine: Refine | None) -> list[_Entries]:
+        """Split those edges into pieces, and return the entries that the pieces make."""
+        frontier, found = Frontier(), []  # `frontier` is the stack of regions that are still to be bounded
+        frontier.push(self.regions_of(self.trellis, edges, block, self.roots[block - 1, edges]))
+        while frontier:
+            if refine is not None and budget.is_spent():
+                raise OutOfTime
+            job = partial(self.pieces, block, refine)
+            for batch, (rows, boxes, splits) in run_batches(self.bounds, job, frontier, block, budget):
+                for node, split in splits:
+                    self.forest.split(node, split)
+                regions, is_leaf = batch.regions, ~self.forest.is_split(batch.regions.node)
+                # A sharp head needs a long chain of letter splits, each of which settles one side. Such splits do not
+                # multiply the pieces, and so are not counted in the depth.
+                regions.depth[np.isin(regions.parent, regions.parent[is_leaf & (regions.parent >= 0)])] -= 1
+                frontier.push_children(batch, self.forest)
+                if len(leaves := np.flatnonzero(is_leaf[rows])):
+                    found.append((regions.root[rows[leaves]], regions.allowed[rows[leaves]], boxes[leaves]))
+        if not found:
+            return []
+        edge, allowed, pieces = zip(*found)
+        return [self.entries(np.concatenate(edge), Boxes.joined(pieces), np.concatenate(allowed))]
 
     def pieces(
         self, block: int, refine: Refine | None, batch: PropagatedBatch
@@ -198,52 +210,38 @@ class Tables:
         rows = rows[~is_out_of_reach(batch[rows])]  # drop those with a box that no path's output lies in
         if not len(rows):
             return rows, self.tables[block].boxes[:0], []
-        output = self.bounds.last_output(leaves := batch[rows])
-        # Keep a generator for `kept_axes` axes of each earlier block's box, and enclose the rest in an ellipsoid.
-        x, position = output.reduced(block * self.bounds.kept_axes), self.bounds.to_device(leaves.regions.position)
-        pieces = Pieces(leaves, output, x.generators.shape[1], *self.heads[block].project(x, position))
+        pieces = self.inputs(block, batch[rows])
         return rows, self.heads[block].boxes(pieces.key, pieces.value), refine(block, pieces) if refine else []
 
-    def with_cells(self, block: int, cells: Sequence[np.ndarray], pieces: Sequence[Boxes]) -> Table:
-        """Return a block's table with one new entry for each cell, given each piece's cell number and boxes."""
+    def inputs(self, block: int, batch: PropagatedBatch) -> Pieces:
+        """Bound a block's queries, keys and values, for regions that were propagated through the blocks before it."""
+        output, position = self.bounds.last_output(batch), self.bounds.to_device(batch.regions.position)
+        x = self.bounds.block_input(block, output)
+        return Pieces(batch, output, x.generators.shape[1], *self.heads[block].project(x, position))
+
+    def entries(self, edge: np.ndarray, pieces: Boxes, allowed: BoolArray | None = None) -> _Entries:
+        """Merge pieces into cells, given the `edge` [piece] of each, and return one entry for each cell.
+
+        `allowed` [piece, position, letter] has the letters that a piece's words may have. By default it has all.
+        """
+        cell = cells_of(edge, pieces, self.resolution.cell_depth)
+        order = np.argsort(cell)
+        starts = np.searchsorted(cell[order], np.arange(cell.max() + 1))
+        edges = self.trellis.edges[edge[order[starts]]]
+        letters = self.trellis.allowed_before(edges)
+        if allowed is not None:
+            # A region's letters are those before its edge, so a split at any other position divides no words.
+            is_later = np.arange(self.trellis.positions) >= edges.position[:, None]
+            letters &= np.logical_or.reduceat(allowed[order], starts) | is_later[..., None]
+        letters[np.arange(len(edges)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
+        return _Entries(edges, merged(pieces, cell), Requirements.of(letters))
+
+    def append(self, block: int, new: Sequence[_Entries]) -> None:
+        """Add entries to the end of a block's table."""
         table = self.tables[block]
         assert table.requirements is not None
-        numbers, cell = np.unique(np.concatenate(cells), return_inverse=True)
-        all_pieces, owner = Boxes.joined(pieces), self.bounds.to_device(cell)
-        keys = _hulls(all_pieces.key, all_pieces.key_radius, owner, len(numbers))
-        values = _hulls(all_pieces.value, all_pieces.value_radius, owner, len(numbers))
-        edges = table.trellis.edges + self.trellis.edges[numbers >> self.resolution.cell_depth]
-        boxes = Boxes.joined([table.boxes, Boxes(*keys, *values)])
-        step = max(MAX_FLAGS // (self.trellis.positions * self.trellis.letters), 1)
-        chunks = np.split(numbers, range(step, len(numbers), step))
-        new = [Requirements.of(self.letters_of(block, chunk)) for chunk in chunks]
-        requirements = Requirements.joined([table.requirements, *new])
-        entry = np.arange(len(edges))
-        return Table(self.trellis.with_edges(edges), entry, edges.position, edges.letter, boxes, requirements)
-
-    def letters_of(self, block: int, cells: np.ndarray) -> BoolArray:
-        """Return which letters [cell, position, letter] the words in the cells with those numbers may have."""
-        edge, depth = cells >> self.resolution.cell_depth, self.resolution.cell_depth
-        edges = self.trellis.edges[edge]
-        allowed = self.trellis.allowed_before(edges)
-        allowed[np.arange(len(edge)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
-        # The cells of a table from counts are no parts of the forest's trees, whatever splits those have.
-        for row in np.flatnonzero(edges.position >= self.resolution.counted * (block == 1)).tolist():
-            for split, side in self.forest.path(self.roots[block - 1, edge[row]], cells[row], depth):
-                # A region's letters are those before its edge, so a split at any other position divides no words.
-                if isinstance(split, LetterSplit) and split.position < edges.position[row]:
-                    is_listed = np.isin(np.arange(self.trellis.letters), split.letters)
-                    allowed[row, split.position] &= is_listed != side
-        return allowed
-
-
-def _hulls(centre: Tensor, radius: Tensor, owner: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the centre and radius [head, owner, d_head] of the bounding box of each owner's pieces.
-
-    The pieces are boxes [head, piece, d_head], and `owner` [piece] puts each in one of `count` groups. NaN, which means
-    unbounded, propagates.
-    """
-    index, zeros = owner[:, None].expand_as(centre), centre.new_zeros(len(centre), count, centre.shape[2])
-    low = zeros.scatter_reduce(1, index, centre - radius, "amin", include_self=False)
-    high = zeros.scatter_reduce(1, index, centre + radius, "amax", include_self=False)
-    return (low + high) / 2, (high - low) / 2
+        edges = sum((part.edges for part in new), table.trellis.edges)
+        boxes = Boxes.joined([table.boxes, *(part.boxes for part in new)])
+        requirements = Requirements.joined([table.requirements, *(part.requirements for part in new)])
+        trellis, entry = self.trellis.with_edges(edges), np.arange(len(edges))
+        self.tables[block] = Table(trellis, entry, edges.position, edges.letter, boxes, requirements)

@@ -10,7 +10,6 @@ bounds the weights by intervals. Dinkelbach's method then finds a *level* that n
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,8 +20,9 @@ from torch import Tensor
 
 from cachestate.proof.domains.dinkelbach import Reads
 from cachestate.proof.domains.joint_bounds import HeadBounds
+from cachestate.proof.domains.scores import MIN_SCORE, Boxes, scores
 from cachestate.proof.domains.viterbi import Paths
-from cachestate.proof.domains.zonotope import MAX_MAGNITUDE, ROUNDING, Zonotope
+from cachestate.proof.domains.zonotope import MAX_MAGNITUDE, Zonotope
 from cachestate.proof.requirements import Requirements
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
@@ -30,29 +30,9 @@ from cachestate.util.lanes import LANES
 
 PAD = 1e-11  # times the summed magnitudes of the values: exceeds the rounding of any path's sum, the model's or ours
 MIN_PAD = 1e-30  # added to that, since a smaller product of a weight and a value may underflow
-MIN_SCORE = -600.0  # relative to the highest score; a lower one gets the weight interval [0, exp(MIN_SCORE)]
-QUERY_NOISES = 3  # generators of a query's zonotope that are multiplied by each key exactly; the rest become a box
 TERM_FLOATS = 1_000_000  # the most terms that are held at once
 SHRINKAGE = 0.1  # shrinks covariances between heads when axes are chosen, since bounds couple heads only partly
 TIE_BREAK = 1e-9  # of a covariance's trace; it separates equal eigenvalues, so that every computer finds the same axes
-
-
-@dataclass(frozen=True)
-class Boxes:
-    """Boxes around keys and values, as centres and radii [head, entry, d_head]. NaN means unbounded."""
-
-    key: Tensor
-    key_radius: Tensor
-    value: Tensor
-    value_radius: Tensor
-
-    def __getitem__(self, entries: np.ndarray | slice) -> Boxes:
-        return Boxes(*(part[:, entries] for part in vars(self).values()))
-
-    @staticmethod
-    def joined(groups: Sequence[Boxes]) -> Boxes:
-        """Concatenate the entries of several groups."""
-        return Boxes(*(torch.cat(parts, 1) for parts in zip(*(vars(group).values() for group in groups))))
 
 
 @dataclass(frozen=True)
@@ -112,7 +92,7 @@ class Attention:
         own_bias = bias[:, torch.arange(len(used)), torch.from_numpy(position)]
         added = torch.cat([bias[:, :, entry_position[:-1]], own_bias[..., None]], 2).masked_fill(~used, -torch.inf)
 
-        score, spread, share = _scores(query, table.boxes[:entries], own, added, prob)
+        score, spread, share = scores(query, table.boxes[:entries], own, added, prob)
         high = score + spread
         top = high.amax(2, keepdim=True)
         low, most = score - spread - top, (high - top).clamp_(min=MIN_SCORE).exp_()
@@ -186,13 +166,15 @@ class Attention:
         axes = eigenvectors.movedim(1, 3).diag_embed(0, 1, 3).reshape(covariance.shape)
         return axes * torch.where(axes @ generic < 0, -1, 1)[..., None]
 
-    def highest(self, directions: Tensor) -> Tensor:
+    def highest(self, directions: Tensor, rows: np.ndarray | None = None) -> Tensor:
         """Return an upper bound [row, direction] on the attention output along `directions` [row, direction, d_model].
 
-        The output projection's bias is left out. NaN means that there is no bound.
+        If `rows` is given, it has the row for each set of directions. The output projection's bias is left out. NaN
+        means that there is no bound.
         """
-        grouped = F.pad(directions, (0, 0, 0, -directions.shape[1] % LANES)).unflatten(1, (-1, LANES))
-        rows, jobs = np.arange(len(grouped)).repeat(grouped.shape[1]), grouped.flatten(0, 1)
+        missing = -directions.shape[1] % LANES
+        grouped = (F.pad(directions, (0, 0, 0, missing)) if missing else directions).unflatten(1, (-1, LANES))
+        rows, jobs = (np.arange(len(grouped)) if rows is None else rows).repeat(grouped.shape[1]), grouped.flatten(0, 1)
         bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in self.chunks(len(jobs))])
         return bounds.view(len(directions), -1)[:, : directions.shape[1]]
 
@@ -204,8 +186,7 @@ class Attention:
     def along(self, rows: np.ndarray, directions: Tensor) -> HeadBounds:
         """Bound each head, for jobs with those rows [job] and `directions` [job, lane, d_model]."""
         reads, pad, is_bounded = self._reads(rows, directions)
-        typical = (self.typical_read[:, rows, None] @ reads.along[:, :, : self.out.shape[1]])[:, :, 0]
-        levels, terms = reads.levels(typical, pad, is_bounded)
+        levels, terms = reads.levels(self.typical_read, pad, is_bounded)
         return HeadBounds(reads.paths, terms, levels, pad.sum(0).where(is_bounded[:, None], torch.nan))
 
     def stays_below(self, direction: Tensor, levels: Tensor) -> BoolArray:
@@ -220,14 +201,11 @@ class Attention:
 
     def _reads(self, rows: np.ndarray, directions: Tensor) -> tuple[Reads, Tensor, Tensor]:
         """Return what the heads read in those jobs, a pad [head, job, lane], and whether each job is bounded."""
-        along = (directions.flatten(0, 1) @ self.out.mT).unflatten(1, directions.shape[:2]).mT
-        # A box's highest value along a direction is centre @ along + radius @ |along|.
-        along, (boxes, own, is_used, sizes) = torch.cat([along, along.abs()], 2), self._values
+        along = (directions @ self.out.flatten(0, 1).T).unflatten(2, self.out.shape[:2])
+        boxes, own, is_used, sizes = self._values
         size = sizes[:, rows, None] * directions.abs().amax(2)
         paths = Paths(self.table.trellis, self.table.entry, self.usable, self.position, rows)
-        reads = Reads(
-            paths, is_used, self.min_weight, self.max_weight, boxes, along, (own[:, rows, None] @ along)[:, :, 0]
-        )
+        reads = Reads(paths, is_used, self.min_weight, self.max_weight, boxes, own, along)
         return reads, PAD * size + MIN_PAD, size.sum((0, 2)) < MAX_MAGNITUDE
 
     @cached_property
@@ -241,34 +219,3 @@ class Attention:
         sizes = ((is_used.to(own) @ boxes.abs() + own.abs()) @ self.out.abs().repeat(1, 2, 1)).sum(2)
         is_bounded = (self.max_weight.sum(2) + self.min_weight.sum(2)).isfinite()
         return boxes, own, is_used.cpu().numpy(), sizes.where(is_bounded, torch.nan)
-
-
-def _scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each score's centre and radius, up to a common shift, and `Attention.share` for the centres.
-
-    All three are [head, row, entry + 1]. A query is c + sum(e g) + r, with a centre c, its longest generators g, noise
-    symbols e and a remainder r. A key is k + s, with s within its box's radius. Then the score is
-    c k + sum(e g k) + r k + query s. A shift that all keys share cancels in the softmax, so each g k is measured from
-    its mean under those shares.
-    """
-    heads, rows = own.key.shape[:2]
-
-    def against(vectors: Tensor, keys: Tensor, own_keys: Tensor) -> Tensor:
-        """Return the dot products [head, row, vector, entry + 1] of vectors [head * row, vector, d_head] with keys."""
-        vectors = vectors.unflatten(0, (heads, rows))
-        products = (vectors.flatten(1, 2) @ keys.mT).unflatten(1, vectors.shape[1:3])
-        return torch.cat([products, vectors @ own_keys[..., None]], 3)
-
-    longest = query.generators.square().sum(2).topk(min(QUERY_NOISES, query.generators.shape[1]))[1]
-    leading = query.generators.take_along_dim(longest[..., None], 1)
-    # A zonotope's `radius` is its half-width in each coordinate, `slack` a further width for past rounding, and
-    # `magnitude` a bound on its absolute value. `ROUNDING` is the relative error that is allowed for in one step.
-    rest = (query.radius - leading.abs().sum(1)).clamp(min=0) + query.slack + ROUNDING * query.magnitude
-    products = against(torch.cat([query.centre[:, None], leading], 1), boxes.key, own.key)
-    score, moved = products[:, :, 0] + bias, products[:, :, 1:]
-    share = (score - score.amax(2, keepdim=True)).clamp_(min=MIN_SCORE).exp_().mul_(prob)
-    share /= share.sum(2, keepdim=True)
-    sizes = (torch.cat([part.key.abs(), part.key_radius], 2) for part in (boxes, own))
-    spread = against(torch.cat([rest, query.magnitude], 1)[:, None], *sizes)[:, :, 0]
-    spread += (moved - moved @ share[..., None]).abs_().sum(2) + ROUNDING * bias.abs().nan_to_num(posinf=0)
-    return score, spread, share

@@ -37,21 +37,22 @@ class Reads:
     min_weight: Tensor  # [head, row, entry + 1]
     max_weight: Tensor
     boxes: Tensor  # [head, entry, 2 d_head] each value's centre, and then its radius
-    along: Tensor  # [head, job, 2 d_head, lane] each direction, and then its absolute value; so v = boxes @ along
-    own: Tensor  # [head, job, lane] the own entry's v
+    own: Tensor  # [head, row, 2 d_head] the same for the own entry
+    along: Tensor  # [job, lane, head, d_head] the directions; a box's v is centre @ along + radius @ |along|
 
     def terms(self, levels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the largest terms [head, job, entry + 1, lane] for the levels [head, job, lane], and their weights."""
-        gap = torch.cat([self.boxes[:, None] @ self.along, self.own[:, :, None]], 2) - levels[:, :, None]
-        rows = self.paths.rows
+        rows, along = self.paths.rows, torch.cat([self.along, self.along.abs()], 3).permute(2, 0, 3, 1)
+        gap = torch.cat([self.boxes[:, None] @ along, self.own[:, rows, None] @ along], 2) - levels[:, :, None]
         weight = torch.where(gap > 0, self.max_weight[:, rows, :, None], self.min_weight[:, rows, :, None])
         return weight * gap, weight
 
-    def levels(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+    def levels(self, guess: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
         """Return upper bounds on the heads' ratios, by Dinkelbach's method.
 
         Args:
-            start: [head, job, lane] The initial levels, which may be too high or too low.
+            guess: [head, row, d_head] A typical output of each head. It gives the initial levels, which may be too high
+                or too low.
             pad: [head, job, lane] The allowance for rounding.
             is_bounded: [job] Whether its weights and values are bounded. If not, the job is skipped, and its results
                 are no bounds.
@@ -60,10 +61,11 @@ class Reads:
             The levels [head, job, lane], with the pad added. Then the terms [job, entry + 1, lane] for those levels,
             summed over the heads, and minus infinity for an unused entry.
         """
-        return (self.by_loop if start.device.type == "cpu" else self.by_tensors)(start, pad, is_bounded)
+        return (self.by_loop if guess.device.type == "cpu" else self.by_tensors)(guess, pad, is_bounded)
 
-    def by_tensors(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+    def by_tensors(self, guess: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
         """Compute `levels` with tensor operations. This is used on a GPU."""
+        start = torch.einsum("hjd,jlhd->hjl", guess[:, self.paths.rows], self.along)
         paths, levels, is_open = self.paths, start, is_bounded[:, None].expand_as(start)
         head_paths = replace(paths, rows=np.tile(paths.rows, len(start)))  # a copy of every job for each head
         is_first = True
@@ -78,13 +80,13 @@ class Reads:
         is_used = torch.from_numpy(np.pad(self.is_used[paths.rows], [(0, 0), (0, 1)], constant_values=True))
         return levels + pad, self.terms(levels + pad)[0].sum(0).where(is_used.to(start.device)[..., None], -torch.inf)
 
-    def by_loop(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+    def by_loop(self, guess: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
         """Compute `levels` with a compiled loop, which keeps one job's values in the processor's cache."""
         paths, entries = self.paths, self.min_weight.shape[2]
-        given = self.min_weight, self.max_weight, self.boxes, self.along, self.own, start, pad, is_bounded
-        levels, terms = np.empty(start.shape), empty(len(paths.rows), entries)
+        given = self.min_weight, self.max_weight, self.boxes, self.own, self.along, guess, pad, is_bounded
+        levels, terms = np.empty(pad.shape), empty(len(paths.rows), entries)
         lists = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
-        scratch = *lists, empty(entries), *empty(2, len(paths.trellis.stage) + 1)
+        scratch = *lists, empty(self.boxes.shape[2] + 1), empty(entries), *empty(2, len(paths.trellis.stage) + 1)
         arrays: list[np.ndarray] = [*(part.contiguous().numpy() for part in given), *scratch, levels, terms]
         _levels(paths.arrays, self.is_used, *arrays)
         return torch.from_numpy(levels), torch.from_numpy(terms)
@@ -97,13 +99,14 @@ def _levels(
     min_weight: FloatArray,
     max_weight: FloatArray,
     boxes: FloatArray,
-    along: FloatArray,
     own: FloatArray,
-    start: FloatArray,
+    along: FloatArray,
+    guess: FloatArray,
     pad: FloatArray,
     is_bounded: BoolArray,
     edges: np.ndarray,
     entries: np.ndarray,
+    directions: FloatArray,
     values: FloatArray,
     best: FloatArray,
     total: FloatArray,
@@ -112,9 +115,10 @@ def _levels(
 ) -> None:
     """Fill in `levels` and `terms`, the results of `Reads.levels`. `Reads` describes the inputs.
 
-    The five arrays before those two are scratch space. `edges` and `entries` list the ones that the current row uses,
-    `values` [entry + 1, lane] holds one head's v, and `best` and `total` are for `_best_path`. `load` and `store` read
-    and write all lanes at one index of an array [index, lane], and `broadcast` puts one number in every lane.
+    The six arrays before those two are scratch space. `edges` and `entries` list the ones that the current row uses.
+    `directions` [2 d_head + 1, lane] holds one head's directions, their absolute values and its initial levels, and
+    `values` [entry + 1, lane] its v. `best` and `total` are for `_best_path`. `load` and `store` read and write all
+    lanes at one index of an array [index, lane], and `broadcast` puts one number in every lane.
     """
     # Each edge's vertices and entry, a mask [row, edge], each job's row, and its range [job, 2] of end vertices.
     source, target, entry, usable, rows, last = paths
@@ -129,15 +133,22 @@ def _levels(
         for index in range(own_entry + 1):
             store(job_terms, index, broadcast(0.0 if index == own_entry or is_used[row, index] else -np.inf))
         for head in range(len(levels)):
-            low, high, directions, level = min_weight[head, row], max_weight[head, row], along[head, job], levels[head]
-            for index in range(entry_count):
-                centre, radius, box = zero, zero, boxes[head, entries[index]]
+            low, high, level, start = min_weight[head, row], max_weight[head, row], levels[head], zero
+            for axis in range(d_head):
+                for lane in range(LANES):
+                    directions[axis, lane] = along[job, lane, head, axis]
+                    directions[d_head + axis, lane] = abs(along[job, lane, head, axis])
+            for axis in range(d_head):
+                start = start + broadcast(guess[head, row, axis]) * load(directions, axis)
+            for index in range(entry_count + 1):
+                centre, radius = zero, zero
+                box = boxes[head, entries[index]] if index < entry_count else own[head, row]
                 for axis in range(d_head):
                     centre = centre + broadcast(box[axis]) * load(directions, axis)
                     radius = radius + broadcast(box[np.uint64(d_head + axis)]) * load(directions, d_head + axis)
                 store(values, entries[index], centre + radius)
-            store(values, own_entry, load(own[head], job))
-            store(level, job, load(start[head], job))
+            store(directions, 2 * d_head, start)
+            store(level, job, start)
 
             is_first = is_open = is_bounded[job]
             while is_open:  # the first pass also lowers a level that is too high
@@ -148,9 +159,7 @@ def _levels(
                     if is_first or best[-1, lane] > 0:
                         step = best[-1, lane] / total[-1, lane]
                         ratio = level[job, lane] + (step if abs(step) < np.inf else 0.0)
-                        level[job, lane] = (
-                            ratio + OVERSHOOT * abs(ratio - start[head, job, lane]) + pad[head, job, lane]
-                        )
+                        level[job, lane] = ratio + OVERSHOOT * abs(ratio - directions[-1, lane]) + pad[head, job, lane]
                         is_open = True
                 is_first = False
 

@@ -6,7 +6,7 @@ error of approximating non-linear functions, and `slack` for rounding. `outer_ra
 `magnitude` each coordinate's absolute value. `widened` adds to the slack, and `mapped` applies an affine map.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cachestate.models.block import Affine, Block
 from cachestate.models.network import Network
-from cachestate.proof.domains.attention import Boxes
+from cachestate.proof.domains.scores import Boxes
 from cachestate.proof.domains.zonotope import TINY, Zonotope, scale_and_shift
 
 ROTATION_ERROR = 1e-12  # relative; exceeds the error from axes that are orthonormal only up to rounding
@@ -88,7 +88,7 @@ class Heads:
 
     def boxes(self, key: Zonotope, value: Zonotope) -> Boxes:
         """Return the bounding boxes [head, row, d_head] of keys and values from `project`."""
-        parts = key.centre, key.outer_radius, value.centre, value.outer_radius
+        parts = *key.box_around(), *value.box_around()
         return Boxes(*(part.unflatten(0, (self.block.heads, -1)) for part in parts))
 
     def bias(self, queries: Tensor, positions: int) -> Tensor:
@@ -108,7 +108,9 @@ class Heads:
             part = part.unflatten(-1, (heads, -1)).movedim(-2, 0)
             return part[:, None].expand(-1, self.block.heads // heads, *part.shape[1:]).flatten(0, 2)
 
-        return x.map_generators(split, split(x.centre), split(x.band), split(x.slack))
+        by_head = x.map_generators(split, split(x.centre), split(x.band), split(x.slack))
+        rows = np.tile(np.arange(len(x.centre)), self.block.heads)
+        return replace(by_head, constraint=x.constraint and x.constraint[rows])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ derived set keeps its source's noise symbols, ahead of its new ones, so that sum
 
 A set here is the Minkowski sum of a zonotope, some ellipsoids (`balls`), and two axis-aligned boxes: the *band* for
 relaxation error that has no noise symbols yet, and the *slack* for rounding. A *norm* is always a LayerNorm or an
-RMSNorm, and the size of a vector is called its *length*.
+RMSNorm, and the size of a vector is called its *length*. A set may also have a *constraint* on its noise symbols, which
+narrows the ranges on which norms and activations are relaxed.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -33,6 +34,20 @@ JITTER = 1e-11  # times the trace, added to an ellipsoid's diagonal: exceeds the
 GRID_STEPS = 4  # across a neuron's range; the error between grid points falls with the square of this number
 
 
+class NoiseConstraint(Protocol):
+    """Knowledge that some noise symbols of each set in a batch take only part of their joint range."""
+
+    @property
+    def noise(self) -> slice:
+        """The noise symbols that it is about."""
+
+    def __getitem__(self, sets: np.ndarray) -> NoiseConstraint:
+        """Return the constraint on those sets of the batch."""
+
+    def unreached(self, generators: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how much [set, dimension] it cuts off each coordinate's range, at the low and at the high end."""
+
+
 @dataclass(frozen=True)
 class Zonotope:
     """A batch of zonotopes. NaN anywhere in a set marks it as unbounded, and every operation propagates that."""
@@ -42,6 +57,7 @@ class Zonotope:
     balls: tuple[Tensor, ...]  # ellipsoids: generators [set, noise, dimension] whose noise vector has length at most 1
     band: Tensor  # [set, dimension] the radius of an independent error in each coordinate
     slack: Tensor  # [set, dimension] a further radius for float64 rounding, both in the model and in these bounds
+    constraint: NoiseConstraint | None = None  # derived sets inherit it, and it narrows their `interval`
 
     @classmethod
     def of(cls, centre: Tensor, generators: Tensor) -> Self:
@@ -69,6 +85,19 @@ class Zonotope:
         return sum((ball.square().sum(1).sqrt_() for ball in self.balls), self.generators.abs().sum(1) + self.band)
 
     @cached_property
+    def interval(self) -> tuple[Tensor, Tensor]:
+        """The middle and half-width [set, dimension] of each coordinate's range under the constraint, without slack."""
+        if self.constraint is None:
+            return self.centre, self.radius
+        below, above = self.constraint.unreached(self.generators)
+        return self.centre + (below - above) / 2, (self.radius - (below + above) / 2).clamp(min=0)
+
+    def box_around(self) -> tuple[Tensor, Tensor]:
+        """Return `interval`, widened by the slack and one more rounding; the radius is NaN if the set is unbounded."""
+        middle, half = self.interval
+        return middle, half + self.slack + ROUNDING * self.magnitude
+
+    @cached_property
     def magnitude(self) -> Tensor:
         """An upper bound [set, dimension] on each coordinate's absolute value; NaN from `MAX_MAGNITUDE` on."""
         size = self.centre.abs() + self.radius + self.slack
@@ -87,7 +116,8 @@ class Zonotope:
         return low.masked_fill(unbounded, -torch.inf), high.masked_fill(unbounded, torch.inf)
 
     def __getitem__(self, sets: np.ndarray) -> Self:
-        return self.map_generators(lambda rows: rows[sets], self.centre[sets], self.band[sets], self.slack[sets])
+        chosen = self.map_generators(lambda rows: rows[sets], self.centre[sets], self.band[sets], self.slack[sets])
+        return replace(chosen, constraint=self.constraint and self.constraint[sets])
 
     def columns(self, chosen: slice) -> Self:
         """Return the projection on the chosen dimensions."""
@@ -105,7 +135,7 @@ class Zonotope:
 
     def map_generators(self, change: Callable[[Tensor], Tensor], centre: Tensor, band: Tensor, slack: Tensor) -> Self:
         """Apply the linear map `change` to all generators, keeping their noise symbols; replace the other fields."""
-        return type(self)(centre, change(self.generators), tuple(map(change, self.balls)), band, slack)
+        return type(self)(centre, change(self.generators), tuple(map(change, self.balls)), band, slack, self.constraint)
 
     def mapped(self, affine: Affine) -> Self:
         """Apply an affine map, whose weight may be [set, in, out] to give each set its own.
@@ -126,7 +156,8 @@ class Zonotope:
         shared = [ours + theirs for ours, theirs in zip(self.balls, other.balls)]
         balls = *shared, *self.balls[len(shared) :], *other.balls[len(shared) :]
         slack = self.slack + other.slack + ROUNDING * (self.centre.abs() + other.centre.abs())
-        return type(self)(self.centre + other.centre, generators, balls, self.band + other.band, slack)
+        constraint = other.constraint or self.constraint
+        return type(self)(self.centre + other.centre, generators, balls, self.band + other.band, slack, constraint)
 
     def __mul__(self, other: Self) -> Self:
         """Multiply elementwise: (a + s) (b + t) = a b + b s + a t + s t, for centres a, b and deviations s, t."""
@@ -150,7 +181,7 @@ class Zonotope:
 
     def activated(self, name: str) -> Self:
         """Apply the named activation function, relaxed to its secant plus a band."""
-        slope, offset, band = self.secant(name, self.centre, self.radius)
+        slope, offset, band = self.secant(name, *self.interval)
         scaled = self._scaled(slope)
         slack = 2 * (self.slack + ROUNDING * self.magnitude)  # no activation is steeper than 2
         return replace(scaled, centre=scaled.centre + offset, band=scaled.band + band, slack=slack)
@@ -196,12 +227,10 @@ class Zonotope:
             return self
         x, across, length, cosine = self._polar(norm)  # `across` is s times sqrt(d), and `cosine` the least t / n
         middle = x._length(norm)
-        # 1 / n has a useful bound only if the least n, its centre less its radius, is well above 0.
-        is_apart = length.centre - length.radius - length.slack > MIN_LENGTH * middle
-        inverse, unit = (
-            replace(length, centre=length.centre.where(is_apart, torch.nan))._reciprocal(),
-            x.centre / middle,
-        )
+        # 1 / n has a useful bound only if the least n is well above 0.
+        low, high = torch.sub(*length.interval), torch.add(*length.interval)
+        low = low.where(low - length.slack > MIN_LENGTH * middle, torch.nan)
+        inverse, unit = length._reciprocal(low, high), x.centre / middle
         s, s_balls = across.generators[..., :-1], [ball[..., :-1] for ball in across.balls]
         offset, fresh, fresh_balls = _products(inverse, s, s_balls)  # h s, with new noise symbols
         centre = unit * (1 + cosine) / 2 + offset
@@ -210,7 +239,9 @@ class Zonotope:
         # Moving a vector by e moves its projection on the unit sphere by at most 2 |e| over the vector's length.
         slack = 4 * length.slack * inverse.magnitude * x.centre.shape[1] ** 0.5
         scale, shift = scale_and_shift(norm, x.centre)
-        unscaled = type(self)(centre, generators, balls, torch.zeros_like(centre), slack.expand_as(centre))
+        unscaled = type(self)(
+            centre, generators, balls, torch.zeros_like(centre), slack.expand_as(centre), x.constraint
+        )
         scaled = unscaled._scaled(scale[None])
         return replace(scaled, centre=scaled.centre + shift, slack=scaled.slack + ROUNDING * shift.abs())
 
@@ -225,7 +256,8 @@ class Zonotope:
         inflated = matrix + (JITTER * trace + TINY**2).expand_as(x.centre).diag_embed()
         factor, failure = torch.linalg.cholesky_ex(inflated, upper=True)
         ball = factor.masked_fill_(failure[:, None, None] != 0, torch.nan)
-        return type(self)(x.centre, x.generators[:, :kept], (ball,), x.band, x.slack)
+        constraint = x.constraint if x.constraint and x.constraint.noise.stop <= kept else None
+        return type(self)(x.centre, x.generators[:, :kept], (ball,), x.band, x.slack, constraint)
 
     def _length(self, norm: Norm) -> Tensor:
         """Return the length [set, 1] by which a norm would divide the centre."""
@@ -255,7 +287,7 @@ class Zonotope:
         rows = [F.pad(generators, (0, 1)).addcmul_(t, direction, value=-root) for generators, t in pairs]
         across = type(self)(0 * direction[:, 0], rows[0], tuple(rows[1:]), 0 * direction[:, 0], 0 * direction[:, 0])
 
-        least = middle - along.radius
+        least = torch.sub(*along.interval)
         farthest = (least**2 + (across._longest() / root) ** 2).sqrt()
         excess = farthest - least
         length = replace(along, centre=middle + excess / 2)._with_noise((excess / 2)[:, None])
@@ -273,16 +305,19 @@ class Zonotope:
             longest = longest + _ellipsoid(others, self.balls).square().sum((1, 2)) ** 0.25
         return longest[:, None]
 
-    def _reciprocal(self) -> Self:
-        """Return 1 / n for a positive scalar n [set, 1], relaxed to a line with the chord's slope plus an error term.
+    def _reciprocal(self, low: Tensor, high: Tensor) -> Self:
+        """Return 1 / n for a scalar n [set, 1] that lies between the positive `low` and `high`, up to its slack.
 
-        On [low, high], 1 / n is convex, so the chord lies above it and the parallel tangent at sqrt(low * high) below.
+        The result is a line with the chord's slope, plus an error term. On [low, high], 1 / n is convex, so the chord
+        lies above it and the parallel tangent at sqrt(low * high) below. Under a constraint, that line would range far
+        beyond [1 / high, 1 / low], so the result is that interval instead.
         """
-        low, high = self.centre - self.radius, self.centre + self.radius
+        slack = self.slack / (low - self.slack) ** 2  # times the steepest slope of 1 / n
+        if self.constraint is not None:
+            return type(self)((1 / low + 1 / high) / 2, 0 * self.generators, (), (1 / low - 1 / high) / 2, slack)
         slope = -1 / (low * high)
         chord = 1 / low + 1 / high  # each line's intercept at n = 0
         tangent = 2 / (low * high).sqrt()
-        slack = self.slack / (low - self.slack) ** 2  # times the steepest slope of 1 / n
         line = replace(self._scaled(slope), centre=(chord + tangent) / 2 + slope * self.centre, slack=slack)
         return line._with_noise(((chord - tangent) / 2)[:, None])
 

@@ -33,8 +33,9 @@ from cachestate.proof.batches import affordable_edges, region_work
 from cachestate.proof.cases import Case, cases_of
 from cachestate.proof.count_classes import countable_positions
 from cachestate.proof.hints import Hints, Round
+from cachestate.proof.prover.levels import CONSTRAINED_ABOVE, CONSTRAINED_LEVELS, LEVELS, Level
 from cachestate.proof.prover.parallel import is_worth_sharing, share_next_cases
-from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, sample_block_stats
+from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, sample_block_stats, typical_error
 from cachestate.proof.prover.round import CloseCall, RoundSearch
 from cachestate.proof.reasons import LOOSE_BOUND, NEAR_TIE_REASON
 from cachestate.proof.tables import Resolution, Tables
@@ -43,26 +44,7 @@ from cachestate.tasks.conditions import Conditions
 from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.executors import Executor, SerialExecutor
 
-
-@dataclass(frozen=True)
-class Level:
-    """The settings of one round. The *window* is the number of recent symbols that a trellis edge records."""
-
-    effort: int  # the most regions per case
-    tolerance: float  # the relaxation error allowed in a table, as a share of the residual stream's norm
-    cell_depth: int  # the words on an edge get up to 2 ** this separate bounds, but only 2 if the window is above 1
-    edges: int  # the most trellis edges per position that a longer window may bring
-
-
-# A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
-LEVELS = (
-    Level(32, 0.15, 1, 16),
-    Level(4096, 0.05, 2, 128),
-    Level(65_536, 0.02, 3, 256),
-    Level(524_288, 0.01, 4, 256),
-)
 FAILED_LENGTHS = 2  # once this many lengths have failed in a round, it skips all greater lengths
-EXTRA_SPLIT_DEPTH = 3  # to fill a table, the words on an edge are split to a depth of up to about log2(effort) + this
 FEW_STAGES = 8  # an unproved case with at most this many stages becomes one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
 
@@ -94,6 +76,7 @@ class Prover:
         self.suspect: Word | None = None
         self.weak_words: Sequence[tuple[int, ...]] = ()
         self.stats: list[BlockStats] = []  # for each block after the first, statistics of sampled activations
+        self.levels: Sequence[Level] = ()  # the settings of each round, chosen before the first
         self.rounds: list[Round] = []  # the hints of the finished rounds
         self.search: RoundSearch | None = None  # the current round; its arrays, such as `lengths`, are by case
 
@@ -124,7 +107,7 @@ class Prover:
             cases = [case for length, of_length in self.open.items() if self.is_wanted(length) for case in of_length]
             if not cases or len(self.rounds) >= levels:
                 return False
-            self.search = self.start_round(cases, LEVELS[len(self.rounds)], budget)
+            self.search = self.start_round(cases, budget)
 
         search = self.search
         failed = np.unique(search.lengths[search.has_failed])
@@ -159,24 +142,38 @@ class Prover:
         self.least = dict.fromkeys(self.open, np.inf)
         self.stats = sample_block_stats(self.backend, moves, self.length)
 
-    def start_round(self, cases: list[Case], level: Level, budget: Budget) -> RoundSearch:
-        """Set up the tables for a round with these settings, and return its search over the cases."""
+    def choose_levels(self, budget: Budget) -> Sequence[Level]:
+        """Return the settings of the rounds, which depend on how far the first block is from linear on an edge."""
+        if not self.stats or countable_positions(self.backend.network, len(self.backend.task.alphabet)):
+            return LEVELS
+        error = typical_error(self.tables_for(self.length, LEVELS[0], budget), self.stats)
+        return CONSTRAINED_LEVELS if error > CONSTRAINED_ABOVE else LEVELS
+
+    def tables_for(self, length: int, level: Level, budget: Budget) -> Tables:
+        """Return the tables, not yet filled, for a round with these settings and words of up to that length."""
         # Each block after the first has a frame: the axes along which its keys and values are bounded.
         moves, frames = self.conditions.moves, [stats.frame for stats in self.stats]
         # After the first round, a model of one block gets a separate box around each head's output.
-        by_head = not frames and self.backend.network.blocks[0].heads > 1 and level is not LEVELS[0]
-        # The coarsest tables for the longest case, with a window of 1 and one entry for each edge.
-        tables = Tables(self.backend, moves, Resolution(cases[-1].length, 1, 0, by_head), frames)
-        if frames:
-            # Where counts of symbols determine the first block, a longer window would tell nothing more.
-            counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
-            window = 1 if counted else best_window(tables, moves, level.edges, budget)
-            cell_depth = level.cell_depth if window == 1 else 1
-            resolution = replace(tables.resolution, window=window, cell_depth=cell_depth, counted=counted)
-            tables = Tables(self.backend, moves, resolution, frames)
+        by_head = not frames and self.backend.network.blocks[0].heads > 1 and bool(self.rounds)
+        # The coarsest tables, with a window of 1 and one entry for each edge.
+        tables = Tables(self.backend, moves, Resolution(length, 1, 0, by_head), frames)
+        if not frames:
+            return tables
+        # Where counts of symbols determine the first block, a longer window would tell nothing more.
+        counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
+        window = 1 if counted else best_window(tables, moves, level.edges, budget)
+        # A longer window multiplies the edges, and tells words apart as further entries for an edge would.
+        cell_depth = level.cell_depth if window == 1 or level.constrained else 1
+        resolution = Resolution(length, window, cell_depth, counted=counted, constrained=level.constrained)
+        return Tables(self.backend, moves, resolution, frames)
+
+    def start_round(self, cases: list[Case], budget: Budget) -> RoundSearch:
+        """Set up the next round, and return its search over the cases."""
+        self.levels = self.levels or self.choose_levels(budget)
+        tables = self.tables_for(cases[-1].length, level := self.levels[len(self.rounds)], budget)
         # The refiner chooses how the words on each edge are split to tighten the tables.
-        refiner = Refiner(tables, self.stats, level.tolerance, level.effort.bit_length() + EXTRA_SPLIT_DEPTH)
-        return RoundSearch(tables, refiner, self.conditions, cases, level.effort)
+        refiner = Refiner(tables, self.stats, level.tolerance, level.split_depth)
+        return RoundSearch(tables, refiner, self.conditions, cases, level)
 
     def end_round(self, search: RoundSearch) -> None:
         """Record a round's results, and carry its unproved cases to the next round, subdivided by stage.

@@ -43,7 +43,7 @@ class _CaseJob:
     def __call__(self, number: int) -> _Outcome | None:
         """Return the outcome, or None if the work or the time ends first."""
         whole, budget, close_calls = self.search, Budget(self.work, clock.now() + self.seconds), list[CloseCall]()
-        search = RoundSearch(whole.tables, whole.refiner, whole.conditions, [whole.cases[number]], whole.effort)
+        search = RoundSearch(whole.tables, whole.refiner, whole.conditions, [whole.cases[number]], whole.level)
         try:
             search.begin_more(budget)
             while search.frontier and not close_calls:
@@ -58,7 +58,7 @@ class _CaseJob:
 
 def is_worth_sharing(search: RoundSearch, executor: Executor) -> bool:
     """Return whether the executor is a cluster, and a case of this round may take enough work to be sent to it."""
-    return 0 < executor.part_work <= search.effort * region_work(search.tables.backend.network)
+    return 0 < executor.part_work <= search.level.effort * region_work(search.tables.backend.network)
 
 
 def share_next_cases(search: RoundSearch, executor: Executor, budget: Budget) -> list[CloseCall] | None:

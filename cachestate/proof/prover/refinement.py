@@ -4,9 +4,9 @@ A block's *table* bounds its keys and values, on all words, by boxes along the a
 paths of the *trellis*, a layered DAG of the automaton's states by position, whose edges each record the last *window*
 symbols. A *region* is a set of words, with a box (`low`, `high`) around each earlier block's attention output.
 
-The region of one edge is split repeatedly, and the leaves of that tree are its *pieces*. The pieces that share their
-first `cell_depth` splits form a *cell*, whose bounding box is one entry of the table. These choices affect only how
-tight the bounds are, never their soundness.
+The region of one edge is split repeatedly, and the leaves of that tree are its *pieces*. Similar pieces form a *cell*,
+whose bounding box is one entry of the table, and an edge has up to 2 ** `cell_depth` cells. These choices affect only
+how tight the bounds are, never their soundness.
 
 `backend` holds the model and runs it, and `moves` holds the automaton's transitions. `tables.resolution` holds the
 longest word length, the window and `cell_depth`. `tables.bounds` propagates regions through the model.
@@ -41,7 +41,7 @@ SAMPLE_MEMORY = 0.25  # share of the memory for the sample's float64 pass; fitti
 # an orthonormal basis when they are used.
 FRAME_AXES, FRAME_DECIMALS = 12, 4
 EDGE_POWER = 0.25  # the best window minimises the boxes' width times the number of edges to this power
-WINDOW_SAMPLE = 48  # the most edges whose boxes are measured for each window
+SAMPLED_EDGES = 48  # the most edges that are measured, to choose a window or to estimate an error
 LARGE_PIECE = 2  # a piece is *large* if `Refiner.effect` of its keys' and values' radii exceeds this many tolerances
 
 
@@ -123,7 +123,7 @@ def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) ->
             is_large = len(edges) > max_edges * len(positions) or len(trellis.edges) > affordable_edges(tables.backend)
             if not len(edges) or (costs and is_large):
                 break
-            count = min(WINDOW_SAMPLE, batch_size(tables.bounds, blocks=1))
+            count = min(SAMPLED_EDGES, batch_size(tables.bounds, blocks=1))
             sample = np.random.default_rng(0).permutation(edges)[:count]
             regions = tables.bounds.propagate(tables.regions_of(trellis, sample, block=1)).regions
             width = float((regions.high - regions.low).nan_to_num(0, 0, 0).sum(2).mean())
@@ -147,9 +147,8 @@ class Refiner:
     def __call__(self, block: int, pieces: Pieces) -> list[tuple[int, Split]]:
         """Return each piece that should be split, as its node in the trees of splits, with its split."""
         regions, resolution = pieces.batch.regions, self.tables.resolution
-        size = self.effect(block, pieces, pieces.key.radius, pieces.value.radius)
-        error = self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
-        is_loose = ~(error < self.tolerance) & (regions.depth < self.depth)
+        size = self.effect(block, pieces, pieces.key.interval[1], pieces.value.interval[1])
+        is_loose = ~(self.error(block, pieces) < self.tolerance) & (regions.depth < self.depth)
         is_large = (size > LARGE_PIECE * self.tolerance) & (regions.depth < resolution.cell_depth)
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
@@ -160,6 +159,10 @@ class Refiner:
         splits = splitting.choose(self.tables.bounds, batch, output, splitting.PIECE_BISECTION)
         return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
 
+    def error(self, block: int, pieces: Pieces) -> FloatArray:
+        """Return the `effect` [piece] of the relaxation error in the keys and values."""
+        return self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
+
     def effect(self, block: int, pieces: Pieces, keys: Tensor, values: Tensor) -> FloatArray:
         """Estimate by what fraction of its norm [piece] the residual stream moves if keys and values vary.
 
@@ -169,6 +172,14 @@ class Refiner:
         scores = (keys * pieces.query.centre.abs()).sum(1).unflatten(0, (len(out), -1)).mean(0)
         written = (values.unflatten(0, (len(out), -1)) @ out.norm(dim=2)[..., None]).sum((0, 2))
         return ((written + stats.spread * scores) / stats.stream).cpu().numpy()
+
+
+def typical_error(tables: Tables, stats: Sequence[BlockStats]) -> float:
+    """Return the median relaxation error in the second block's table, on a sample of edges whose words are unsplit."""
+    count = min(SAMPLED_EDGES, batch_size(tables.bounds, blocks=1))
+    sample = np.random.default_rng(0).permutation(len(tables.trellis.edges))[:count]
+    pieces = tables.inputs(1, tables.bounds.propagate(tables.regions_of(tables.trellis, sample, block=1)))
+    return float(np.median(np.nan_to_num(Refiner(tables, stats, 0, 0).error(1, pieces), nan=np.inf)))
 
 
 def _error(x: Zonotope, noises: int) -> Tensor:

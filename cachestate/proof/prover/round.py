@@ -3,8 +3,8 @@
 A *case* is a set of words of one length with the same `Conditions`, the inequalities that the automaton's label demands
 of the logits. The *margin* is how far the logits are from violating them. A case is split into *regions*: subsets of
 its words, with a box around each block's attention output. A region is *proved* once a lower bound on its margin
-exceeds a small *target*, and is *open* until then. A case *fails* if it needs more regions than the round's `effort`,
-or if an open region can be split no further.
+exceeds a small *target*, and is *open* until then. A case *fails* if it needs more regions than the `effort` of the
+round's `Level`, or if an open region can be split no further.
 
 Regions wait on a stack, the `Frontier`. The `Forest` has a tree of splits for each case, in which a region is a `node`.
 A region's `root` is the index of its case. A `PropagatedBatch` is some regions with bounds on their activations.
@@ -29,6 +29,7 @@ from cachestate.proof.hints import Round
 from cachestate.proof.margins import has_few_words, margins_of, true_margins, words_of
 from cachestate.proof.prover import splitting
 from cachestate.proof.prover.counterexamples import extreme_words, has_violating_point
+from cachestate.proof.prover.levels import Level
 from cachestate.proof.prover.refinement import Refiner
 from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.tables import Tables
@@ -36,7 +37,6 @@ from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-LENGTHS_AHEAD = 12  # lengths that are started together: easy ones share batches, and little is wasted beyond a hard one
 EFFORT_AHEAD = 256  # regions after which a case waits for all shorter ones to be settled
 # In a round with at least this `effort`, a case may instead use as many regions as the next round's tables would have
 # pieces, if that is more. That holds only while no case of its length or a shorter one has failed.
@@ -73,9 +73,9 @@ class RoundSearch:
     """The state of one round's search, which can be suspended after any step. The cases are sorted by length."""
 
     def __init__(
-        self, tables: Tables, refiner: Refiner, conditions: Conditions, cases: list[Case], effort: int
+        self, tables: Tables, refiner: Refiner, conditions: Conditions, cases: list[Case], level: Level
     ) -> None:
-        self.tables, self.refiner, self.conditions, self.cases, self.effort = tables, refiner, conditions, cases, effort
+        self.tables, self.refiner, self.conditions, self.cases, self.level = tables, refiner, conditions, cases, level
         self.lengths = np.array([case.length for case in cases])
         self.states = final_states(tables.backend.task, conditions, cases)  # [case] an automaton state that it ends in
         self.forest, self.frontier = Forest(), Frontier()
@@ -117,7 +117,7 @@ class RoundSearch:
 
     def next_cases(self, budget: Budget) -> np.ndarray:
         """Return the cases that may be started now, and fill the tables as far as they need."""
-        is_near = self.is_wanted & (self.lengths - LENGTHS_AHEAD < self.shortest)
+        is_near = self.is_wanted & (self.lengths - self.level.lengths_ahead < self.shortest)
         if len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
             tokens = self.tables.backend.task.encoding.token_count(int(self.lengths[left[-1]]))
             self.tables.extend(tokens - 1, budget, self.refiner)
@@ -188,9 +188,9 @@ class RoundSearch:
 
         is_stuck = np.array([split is None for split in result.splits], bool) | (regions.depth[rows] >= MAX_DEPTH)
         self.has_failed[regions.root[rows[is_stuck]]] = self.is_loose[regions.root[rows[is_stuck]]] = True
-        pieces = len(self.tables.forest.splits) if self.effort >= PATIENT_EFFORT else 0
+        pieces = len(self.tables.forest.splits) if self.level.effort >= PATIENT_EFFORT else 0
         is_before_failures = self.lengths < self.lengths[self.has_failed].min(initial=ANY_LENGTH)
-        allowed = np.maximum(self.effort, FINER_PIECES * pieces * is_before_failures)
+        allowed = np.maximum(self.level.effort, FINER_PIECES * pieces * is_before_failures)
         self.has_failed |= self.spent + self.waiting > allowed
         for node, split in zip(regions.node[rows].tolist(), result.splits):
             if split is not None:

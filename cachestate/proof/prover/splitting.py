@@ -31,6 +31,8 @@ from cachestate.util.arrays import BoolArray, FloatArray
 # letters*, since bisection cannot prove it. All were chosen by counting the regions of proofs.
 LETTER_FACTOR, MANY_AXES_FACTOR, NEEDED_FACTOR = 1.5, 3, 4
 SMALL_GAIN = 0.15
+# The factor in their place if ranges are bounded over the words themselves, which makes full use of every letter split.
+CONSTRAINED_FACTOR = 5
 # The weight of a letter's effect on the margin, beside that on the error: usually, and where letters are needed.
 MARGIN_WEIGHT, NEEDED_MARGIN_WEIGHT = 0.3, 3
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
@@ -80,7 +82,8 @@ def choose(
         moved = np.concatenate([moved, (weight * margin_shifts(batch, slopes))[..., None]], 3)
     position, letter_gain, sides = _letter_splits(moved, batch.activations.present[batch.row])
     has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0) & (bounds.heads[0].groups == 1)
-    letter_gain *= np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
+    factor = np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
+    letter_gain *= CONSTRAINED_FACTOR if bounds.is_constrained else factor
 
     def split(row: int) -> Split | None:
         if letter_gain[row] >= axis_gain[row]:

@@ -1,0 +1,56 @@
+"""Constrain a zonotope's noise symbols to the attention outputs that words can really produce.
+
+A box around a block's attention output becomes a zonotope with one noise symbol in [-1, 1] for each axis. In many
+dimensions most of a box is near its corners, which no word reaches, so the range of a linear function over the box is
+several times its range over the words. The error of relaxing a neuron grows with the square of that range.
+
+As in CROWN (Zhang et al. 2018), each linear function of the noise is therefore traced back to a direction in the
+attention output, and is maximised there. `Attention.highest` does that with Viterbi passes over the words.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.proof.domains.attention import Attention
+from cachestate.proof.domains.zonotope import ROUNDING
+
+
+@dataclass(frozen=True)
+class ReachableOutputs:
+    """The `NoiseConstraint` that a box's noise symbols describe the attention output of some word."""
+
+    attention: Attention  # with one row for each box
+    low: Tensor  # [box, axis] the box's lower ends
+    high: Tensor
+    axes: Tensor  # [box, axis, d_model] orthonormal
+    is_cut: Tensor  # [box, axis] whether the box was bisected along it, so that some words lie outside
+    noise: slice  # the noise symbols of the axes
+    box: np.ndarray  # [set] which box each zonotope of the batch derives from
+
+    def __getitem__(self, sets: np.ndarray) -> ReachableOutputs:
+        return replace(self, box=self.box[sets])
+
+    def unreached(self, generators: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how much [set, dimension] of each coordinate's range no word reaches, at its low and its high end.
+
+        With y as the attention output, a noise symbol is e = (axis . y - middle) / half. So a coordinate's sum(g e) is
+        d . y plus a constant, for the direction d = sum(g axis / half). The result is the largest d . y in the box,
+        less a bound on it over the words. Along a bisected axis, that bound would count words outside the box, so such
+        an axis is left out of d, and keeps its whole range.
+        """
+        low, high, is_cut = self.low[self.box], self.high[self.box], self.is_cut[self.box]
+        middle, half, slopes = (low + high) / 2, (high - low) / 2, generators[:, self.noise].mT
+        scale = (1 / half).where((half > 0) & ~is_cut, 0)  # [set, axis]
+        directions = slopes @ (scale[..., None] * self.axes[self.box])
+        rounding = ROUNDING * (low.abs() + high.abs()).sum(1, keepdim=True)
+        centre = (slopes @ (scale * middle)[..., None])[..., 0]
+        reach = (slopes.abs() @ (scale * (half - rounding))[..., None])[..., 0]
+        highest = self.attention.highest(torch.cat([-directions, directions], 1), self.box)
+        gaps = torch.cat([reach - centre, reach + centre], 1) - highest
+        below, above = gaps.nan_to_num(0, 0, 0).clamp(min=0).chunk(2, 1)
+        return below, above

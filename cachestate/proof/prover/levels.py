@@ -1,0 +1,43 @@
+"""The settings of each round of a proof search, from the cheapest to the most thorough.
+
+A round bounds each block's keys and values in a *table*, with some entries for each edge of the *trellis*, the layered
+DAG of all words. To fill it, the words that take an edge are split into *pieces*, until the error of linearising the
+earlier blocks is small on each. The round then takes up the *cases*, sets of words with one length and label, and
+splits each into *regions* until the margin of every region is proved.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Level:
+    """The settings of one round. The *window* is the number of recent symbols that a trellis edge records."""
+
+    effort: int  # the most regions per case
+    tolerance: float  # the relaxation error allowed in a piece, as a share of the residual stream's norm
+    split_depth: int  # the most splits that lead to a piece, which bounds the work if the tolerance is out of reach
+    cell_depth: int  # an edge gets up to 2 ** this entries
+    edges: int  # the most trellis edges per position that a longer window may bring
+    lengths_ahead: int = 12  # lengths that are started together, so that easy ones share batches
+    constrained: bool = False  # whether each neuron's range is bounded over the words, and not only over a box
+
+
+# A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
+LEVELS = (
+    Level(32, 0.15, 9, 1, 16),
+    Level(4096, 0.05, 16, 2, 128),
+    Level(65_536, 0.02, 20, 3, 256),
+    Level(524_288, 0.01, 23, 4, 256),
+)
+# For a model whose first block's output varies much, and in many directions. A region then costs several times as much,
+# but up to twenty times fewer are needed. The tolerances above would take millions of pieces, so these start far
+# higher. The table for one more position can cost as much as all before it, so few lengths are started ahead.
+CONSTRAINED_LEVELS = (
+    Level(256, 1.2, 12, 2, 16, 4, constrained=True),
+    Level(8192, 0.6, 24, 4, 16, 1, constrained=True),
+    Level(65_536, 0.2, 28, 5, 16, 1, constrained=True),
+    Level(524_288, 0.05, 32, 6, 16, 1, constrained=True),
+)
+# They are used if the median relaxation error of an unsplit edge exceeds this. On ten trained models, it was at most
+# 0.25 for those that `LEVELS` prove, and at least 0.9 for the others.
+CONSTRAINED_ABOVE = 0.5
