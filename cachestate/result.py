@@ -138,7 +138,10 @@ class Result(Reported):
 
     @property
     def singular_values(self) -> list[float]:
-        """With `fit="hidden"`, the singular values of the rescaled Hankel matrix, largest first; else empty."""
+        """With `fit="hidden"`, the singular values of the Hankel matrix, largest first; else empty.
+
+        The matrix's rows and columns are first scaled by the square roots of their marginal probabilities.
+        """
         spectrum = self._run.learned.spectrum
         return spectrum.values.tolist() if spectrum else []
 
@@ -197,9 +200,9 @@ class Result(Reported):
     def cache_classes(self) -> list[list[int]]:
         """For each block and length, the number of classes of key-value caches that no continuation can tell apart.
 
-        If `engine` is "cascade", every block has a row, with 1 where nothing reads the cache. Any other model without
-        positions has a row for its first block, in which words with equal counts of symbols are one class. Otherwise
-        the list is empty.
+        If `engine` is "cascade", every block has a row, with 1 where nothing reads the cache. Any other causal model
+        without positional encoding has a row for its first block, unless that has a sliding window. In that row, words
+        with equal counts of symbols are one class. Otherwise the list is empty.
         """
         observations, exact = self._run.learned.observations, self._run.backend.exact
         if observations is None or observations.merges is None or not isinstance(self._model, Transformer):
@@ -279,6 +282,7 @@ class Result(Reported):
             "counterexample": self.counterexample,
             "counterexample_runs": self.counterexample_runs,
             "all_lengths": self.all_lengths,
+            # The smallest gaps in logits to a wrong label that a search has met on long words, by length.
             "least_margins": run.extracted.result.least_margins,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
             "precision": precision_of(self._model, run),

@@ -4,8 +4,8 @@ The probabilities after a word are the softmax of the logits of the alphabet's s
 its first symbol is not predicted (`task.has_empty_word` is false), and counts as uniformly distributed.
 
 A *backend* computes the model's logits, and charges the computation to a budget. Its *task* gives the alphabet, the
-fixed tokens around a word (those after it are the *suffix*), the names of the outputs, and the *readout*, which turns
-logits into a label. A *path* is one word that is being generated.
+fixed tokens around a word (those after it are the *suffix*), the *outputs* (the tokens or classes that have a logit),
+and the *readout*, which turns logits into a label. A *path* is one word that is being generated.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 
 BATCHES = 4  # times the batch size is the number of paths generated together, since equal paths share a row of a batch
-TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for `warn_if_top_symbols_tie`; few enough to cost nothing beside a run
+TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for `warn_if_top_symbols_tie`; few enough that their cost is negligible
 # A warning is given if the second symbol has over 85% of the top symbol's probability after over 25% of prefixes.
 TIE_RATIO, TIE_SHARE = 0.85, 0.25
 
@@ -75,7 +75,7 @@ def probabilities_after(backend: Backend, words: IntArray, budget: Budget) -> Fl
 def warn_if_top_symbols_tie(backend: Backend) -> None:
     """Warn if a language model's label is its top symbol, and its two likeliest symbols are often nearly tied.
 
-    The top symbol then follows the noise of training, and so would the extracted states.
+    The top symbol then follows the noise of training, and so would an automaton that is learned from it.
     """
     task = backend.task
     if not (isinstance(task.readout, Argmax) and is_language_model(task) and len(task.alphabet) > 1):

@@ -25,7 +25,7 @@ MAX_FLOATS = 40_000_000  # the most residual stream coordinates that are stored
 BYTES_PER_FLOAT = 40  # includes the residuals of an untrained control model, and the copies that the probes make
 MIN_WORDS = 12  # enough to train a probe and to test it
 MAX_WORK = 1e12  # for all analyses of the sample; under a minute
-PASSES = 6  # forward passes over the sample: by the model, by the untrained control, and with symbols appended
+PASSES = 6  # forward passes that the analyses make: by the model, by the untrained control, and on extended prefixes
 PROBE_WORK_PER_POSITION = 1.2e7  # the measured work of training all probes, for each position of a word
 
 

@@ -18,7 +18,8 @@ from cachestate.util.files import errors_prefixed_with
 from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.progress import progress_bar
 
-# These identify a checkpoint file. Version 1 has the same keys, and is of a run that drew no runs or skewed words.
+# These identify a checkpoint file. Version 1 has the same keys, but its training data had no words that were chosen to
+# be hard, such as long repetitions of a symbol. A caller that resumes it must leave those out too.
 FORMAT, VERSION = "cachestate-training", 2
 SAVE_SECONDS = 20  # between writes of the checkpoint
 WARM_UP_STEPS = 50  # the learning rate rises linearly over these, and falls to 0 over the second half of a run
@@ -59,8 +60,9 @@ class TrainingLoop:
     progress: bool = False  # whether to show a progress bar
     # Called with the number of steps done and the weights, before the first step and after each one.
     observe: Callable[[int, Weights], None] = lambda step, weights: None
-    names: tuple[str, str] = "training", "gap to optimum"  # of the run and of its loss, in the progress bar
-    saves_last_step: bool = False  # for a caller whose further work may be interrupted
+    # The progress bar's names for the run and for its loss. The default suits a loss minus its least possible value.
+    names: tuple[str, str] = "training", "gap to optimum"
+    saves_last_step: bool = False  # whether the checkpoint is also written when the run has finished
 
 
 def stored_version(checkpoint: Path | None) -> int:

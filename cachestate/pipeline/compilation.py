@@ -40,8 +40,8 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 def build_checked(plan: "Plan", progress: bool = False, schedule: Schedule = DEFAULT_SCHEDULE) -> Transformer:
     """Build the planned weights, and verify them against `plan.truth`, the automaton that they should compute.
 
-    Raise an `Error` if they give some word the wrong label, and warn if not every word could be checked. `schedule`
-    gives the stages of the verification and their budgets.
+    Raise an `Error` if they give some word a wrong *label* (output), and warn if not every word could be checked.
+    `schedule` gives the stages of the verification and their budgets.
     """
     # The "cascade" engine finds the labels of all words from the weights, by merging equal key-value caches.
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)

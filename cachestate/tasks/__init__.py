@@ -1,1 +1,1 @@
-"""The task: how words become tokens, how logits become labels, and which lengths a claim is about."""
+"""How a model is read: how words become tokens, how logits become answers, and which word lengths are examined."""

@@ -39,7 +39,7 @@ from cachestate.util.compilation import precompiling
 
 # Coordinates are multiplied by at least MIN_GAIN = 100 before they are compared. So in a residual coordinate these
 # tolerances run from 1e-2, which absorbs the noise of float32 weights, down to 1e-8. A tighter one would separate
-# vectors that differ only by the float64 rounding of steep ReLU steps, and the classes would be too many.
+# vectors that differ only by float64 rounding in step functions built from steep ReLUs, and give too many classes.
 TOLERANCES = (1.0, 1e-2, 1e-4, 1e-6)
 
 # The memory for a tighter pass is SPARE_BYTES, plus BYTES_PER_CLASS for each class of the first pass. A pass that needs

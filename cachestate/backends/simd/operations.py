@@ -1,10 +1,10 @@
 """Code generators for the operations of a forward pass: activations, norms, matrix products and rotary embeddings.
 
 These functions compute nothing themselves. They emit SIMD instructions into a `Code`, which is compiled later. A
-`Vector` holds one number for each of several words, one word per lane, so no operation mixes lanes. `Vectors` is an
-array of those, `Floats` an array of scalars that all lanes share, and `Index` an integer that is known only at run
-time. An array's `at(i)` is the array that starts at its element i. A *tile* is a run of consecutive indices that is
-unrolled.
+`Vector` holds one number for each of several input sequences, one sequence per lane, so no operation mixes lanes.
+`Vectors` is an array of those, `Floats` an array of scalars that all lanes share, and `Index` an integer that is known
+only at run time. An array's `at(i)` is the array that starts at its element i. A *tile* is a run of consecutive indices
+that is unrolled.
 """
 
 import math

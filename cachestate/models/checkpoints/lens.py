@@ -122,7 +122,7 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     prompt = tuple(hooked.to_tokens("")[0].tolist())  # the tokens that go before every word
     prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
     # `with_origin` records where the model came from. `released_versions` gives it as earlier releases of cachestate
-    # loaded it, without the prompt, because a proof that they saved identifies its model by a hash.
+    # loaded it, without the prompt, because the verification results that they saved identify the model by its hash.
     return with_origin(
         prompted,
         kind=KIND,

@@ -1,4 +1,4 @@
-"""An evolutionary search for many different *wrong* words, to which a model gives another label than a specification.
+"""An evolutionary search for many different *wrong* words, on which a model's label (answer) is not a specification's.
 
 Its base class, `CounterexampleSearch`, seeks the shortest wrong word. It keeps an archive of the words with the least
 *signed margin* (the expected label's logit minus the best other one), and mutates them a *round* (one batch) at a time.
