@@ -88,10 +88,10 @@ def check_labels(
     # Whether the learned automaton was built to give exactly the observed labels. It was not if the learner smoothed
     # over the model's errors, or used a `proposal`: guessed labels for longer words.
     is_exact_fit = fitted.fit == "exact" and observations is not None and observations.proposal is None
-    # `detailed` has the labels as read from the logits. If `task.accept` is set, `automaton` only accepts or rejects.
+    # `detailed` has the labels as read from the logits. `automaton` may reduce them to accept or reject (`_expected`).
     learned = Hypothesis.of(task, fitted.automaton, fitted.detailed, is_exact_fit)
-    # The main result is about the last expected automaton. That goes first, since of each group of agreeing automata
-    # only the first is verified.
+    # The result that the user is shown is mainly about the last expected automaton. That goes first, since of each
+    # group of agreeing automata only the first is verified.
     hypotheses = [*(_expected(task, automaton, fitted) for automaton in reversed(expected)), learned]
     groups = _groups(task, hypotheses)
     # Each group's relative share of the budget.
@@ -121,7 +121,7 @@ def check_labels(
     for first, members in groups.items():
         elsewhere = [(hypotheses[other], result) for other, result in results.items() if other != first]
         evidence = [*results[first].evidence, *_transferred(backend, hypotheses[first], elsewhere)]
-        result = audited(backend, evidence, task.scope)  # combines it, and checks the precision of counterexamples
+        result = audited(backend, evidence, task.scope)  # rechecks the counterexamples' logits, and combines it all
         checked = {member: Checked(result, task, hypotheses[member]) for member in members} | checked
     return checked[len(expected)], [checked[member] for member in reversed(range(len(expected)))]
 
@@ -181,9 +181,8 @@ def _on_named_outputs(
         covers=Covers(observations.behaviour.renamed(readout.restricted)),
         proposal=observations.proposal and observations.proposal.renamed(readout.restricted),
     )
-    known: list[Evidence] = [
-        Covered(min(result.exact_length, task.max_length), frozenset(), ())
-    ]  # every word up to that length agrees
+    # Every word up to a result's `exact_length` agrees, and `Covered` records that as evidence.
+    known: list[Evidence] = [Covered(min(result.exact_length, task.max_length), frozenset(), ())]
     known += [item for item in result.evidence if isinstance(item, Proved)]
     suspects = [item.word for item in result.evidence if isinstance(item, Refuted)]
     settings = replace(settings, observations=observations, known=known, suspects=suspects)

@@ -41,13 +41,16 @@ class Options:
 
     Attributes:
         max_length: Consider words of up to this many symbols, or of "all" lengths. By default, as many as fit in the
-            model's context. If that has no end, the default is "all" for a converted model, and otherwise 64.
+            model's context. If that has no limit, the default is "all" for a model whose weights were converted to
+            cachestate's own transformer, and otherwise 64.
         config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
             JSON file.
         vocab: The token names in the order of their ids, for a model that carries none.
         tokenizer: A tokenizer of transformers, or its folder or name, for a model that carries none.
-        task: How words are spelt if a symbol is text or several tokens, as a TOML file or a dictionary. It has the
-            tables `symbols` and `outputs`, and may have a `prompt`, a `question`, a `suffix`, `chat` and `feedback`.
+        task: How words are spelt if a symbol is text or several tokens, as a TOML file or a dictionary. Its tables
+            `symbols` and `outputs` give the text of each symbol and answer. It may add a `prompt` before the word and a
+            `question` and `suffix` after it, and set `chat` (apply the chat template) or `feedback` (write the model's
+            answer after each symbol into its input).
         alphabet: The tokens that words are made of. By default, all but special tokens such as "<bos>".
         prompt: The tokens before every word. By default, the start token.
         prompt_text: The prompt as text, for a model with a tokenizer.
@@ -59,7 +62,8 @@ class Options:
             the model's own.
         labels: What a word's label is: the top output ("argmax", the default), the set of outputs that may come next
             ("support"), or the nearest cluster of output distributions ("distribution"). With "legal", the top output
-            must be a move that the specification allows; that is the default for a `World` without labels.
+            must be a move that the specification allows; that is the default for a `World` (rules given as code, such
+            as a game's) without labels.
         threshold: A next symbol with a lower probability counts as impossible. Without it, "support" keeps the outputs
             whose logit is above 0.
         accept: With "support", the output whose presence means that a word is accepted. The result is then a DFA.
@@ -129,17 +133,17 @@ class Options:
 
     @property
     def defaults_to_all_lengths(self) -> bool:
-        """Whether a converted model whose positions have no end is asked about every length, unless told otherwise."""
+        """Whether `max_length` defaults to "all" for a converted model whose context has no limit."""
         return True
 
     @property
     def needed_length(self) -> int:
-        """A length that the range must reach, even past cachestate's default limit."""
+        """The least value that the maximum word length may have, even if its default is lower."""
         return 0
 
     @property
     def scores_world_model(self) -> bool:
-        """Whether the Myhill-Nerode scores are asked for, which need probabilities whatever the labels are."""
+        """Whether the world-model metrics of Vafa et al. (2024) are asked for, which always need probabilities."""
         return False
 
     def __post_init__(self) -> None:

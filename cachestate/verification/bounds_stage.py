@@ -1,4 +1,4 @@
-"""The verification stage that proves lower bounds on the margins from the weights, by branch and bound.
+"""The step of verification that proves lower bounds on the margins from the weights, by branch and bound.
 
 A word's *margin* is the gap in logits between the expected label and the next best, so a positive bound proves every
 word of a length at once. The proof itself is in `cachestate.proof`, and goes in *rounds*, each with finer bounds and
@@ -43,17 +43,17 @@ class ProvedByBounds(Proved):
 
 
 def starts_right(observations: Observations, hypothesis: Hypothesis) -> bool:
-    """Return whether the model is known to give the `detailed` labels up to one symbol, where all bounds start."""
+    """Return whether the model is known to be right on words of at most one symbol, as the prover assumes."""
     if observations.length < 1:
         return False
     return observations.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is None
 
 
 class BoundsStage:
-    """Keeps a prover between stages, so that a later stage can continue its proof.
+    """Keeps a prover while other methods of verification take their turns, so that its proof can be continued.
 
     Args:
-        backend: The model. Its `exact` form must be one that `can_bound` accepts.
+        backend: Runs the model. `backend.exact` does so in float64, and must be one that the prover supports.
         hypothesis: The automaton that the model should follow. The bounds are about its `detailed` form, whose labels
             are those that the logits give, even if the user sees only "accept" or "reject".
         length: The greatest length to prove.
@@ -75,8 +75,8 @@ class BoundsStage:
         assert isinstance(exact, ReferenceBackend)
         self.backend, self.hypothesis, self.empty_margin = backend, hypothesis, empty_margin
         self.rounds = rounds or len(LEVELS)
-        # The inequalities that the logits must meet in each state, with room for a near tie and for the model's own
-        # rounding. Past `conditions.length`, some word reaches a state whose label no logits can give.
+        # The inequalities that the logits must meet in each state, with a margin that rounding cannot close.
+        # Past `conditions.length`, some word reaches a state whose label no logits can give.
         self.conditions = conditions_of(exact.task, hypothesis.detailed)
         self.conditions = replace(self.conditions, least_margin=NEAR_TIE + backend.rounding)
         # Up to `provable_length`, agreeing with `detailed` implies agreeing with the user's automaton.
@@ -90,7 +90,7 @@ class BoundsStage:
     def advance(self, checked: CheckResult, budget: Budget) -> list[Evidence]:
         """Continue the proof, short of the first length at which some word is known to get a wrong label.
 
-        `checked` is what all stages have found so far. Every word agrees up to its `exact_length`, and `differing` has
+        `checked` is what verification has found so far. Every word agrees up to its `exact_length`, and `differing` has
         the lengths with a known wrong word.
 
         Returns:
@@ -106,6 +106,7 @@ class BoundsStage:
             hints=bounded.hints,
             weak_words=bounded.weak_words,
         )
+        # `suspect` is a word that seemed wrong to the prover, and `confirm` tests it on the model.
         return [proof, *confirm(self.backend, self.hypothesis, bounded.suspect)]
 
     def _bound(self, checked: CheckResult, budget: Budget) -> ProverResult | None:
@@ -121,9 +122,8 @@ class BoundsStage:
         self.proved = Proved("bounds", {0: 1.0} | bounded.margins).length  # the empty word is checked elsewhere
         self.is_behind = max(bounded.margins, default=0) < min(checked.exact_length, self.prover.goal)
         is_behind_bounds = isinstance(checked.proof, ProvedByBounds) and checked.proof.length >= checked.exact_length
-        if (
-            not (self.is_behind and had_enough_work) or is_behind_bounds
-        ):  # an earlier proof shows that they are not loose
+        # If an earlier proof by bounds reached `exact_length`, lagging behind it does not show that bounds are loose.
+        if not (self.is_behind and had_enough_work) or is_behind_bounds:
             return bounded
         # Report the open lengths as due to a loose bound, which more time would hardly help.
         loose = dict.fromkeys(range(self.proved + 1, self.prover.goal + 1), LOOSE_BOUND)

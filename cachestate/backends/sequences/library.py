@@ -7,10 +7,10 @@ A `Method` computes the logits after many token sequences. These are tried, fast
 - `SharedPasses` runs padded batches, in which a sequence is read from the row of a longer one that begins with it.
 
 Each is compared with the model's *own* forward pass, the plain call that its user makes, and is dropped if it differs
-or fails. The last resort is that own pass on each whole sequence.
+or fails. The last resort is that own pass on each whole sequence. A *backend* uses the methods to get words' logits.
 
-The *task* says how a word is written in tokens. Its `encoding.token_count(n)` is the most tokens for a word of n
-symbols. A `Cost` estimates *work*, in units of about one multiplication.
+The *task* says how a word is written in tokens, and `columns_of(task)` says which logits its answers need. A word of n
+symbols has at most `encoding.token_count(n)` tokens. A `Cost` estimates *work*, in units of about one multiplication.
 """
 
 import re
@@ -61,8 +61,8 @@ WINDOW_KEY = re.compile(r"(sliding|attention|local)_window(_size)?|window_size|a
 def library_backend(task: Task, model: LibraryModel, positions: int | None, options: Options) -> MixedPrecisionBackend:
     """Return the backend with the fastest methods that agree with the model's own forward pass.
 
-    The backend leaves any label that rounding could change to that own pass. `positions` is the most tokens that the
-    model takes, or None if it has no limit.
+    If rounding could change the model's answer for a word, the backend runs that word again with the own pass.
+    `positions` is the most tokens that the model takes, or None if it has no limit.
     """
     memory = options.memory * 1e9
     estimate = _estimated_cost(model, task, memory)
@@ -86,7 +86,7 @@ def library_backend(task: Task, model: LibraryModel, positions: int | None, opti
         )
         if covered_tokens >= min(method.max_tokens, task.encoding.token_count(longest_word)):
             continue  # it would hardly get a sequence, and so is not worth checking
-        # The check has few words, and `CacheWalk` would run those in padded batches unless it is forced to walk.
+        # The check has few words, and `CacheWalk` would run those in padded batches unless told to use its cache.
         tested = replace(method, always_walks=True) if isinstance(method, CacheWalk) else method
         # `OwnForwardPass.of` raises if the logits differ, and an unexpected form of cache may raise anything.
         with suppress(Exception):

@@ -4,20 +4,20 @@ A head may count the *marked* positions, those that it attends to, or *fetch* wh
 position. The marks and the fetched values are described by *terms*, which have a value at each position: the symbol,
 the position and the values of earlier heads' formulas. The descriptions come from a *joint table* of every combination
 of those values that any word produces, so they hold on all words up to the table's length. A head's formula with its
-description is its *summary*.
+description is its *summary*. The *automaton* is the one that was extracted from the model.
 
 An `ExactFormula` is a formula that holds on every word up to a length. Equal vectors are numbered as one *class*, and
-transducers are layered DAGs whose outputs are called *letters*. Its fields are:
+a transducer has a layer of nodes for each position, and outputs integers called *letters*. The formula's fields are:
 
 - `kind`: "count", "count modulo" or "last" of the marked positions; "offset" if the head fetches from a fixed distance
   back; "position" if it fetches from fixed positions, which `sources` lists; or "table" if no formula fits.
 - `number`: the modulus or the offset.
 - `symbols`: the marked symbols, if the symbol alone decides which positions are marked; otherwise None.
 - `values`: a transducer that outputs the formula's value. If `is_fetched`, that is the class of the fetched vector.
-- `trace`: the head's own transducer, `dag`. For each of its letters, `attended` says whether any query attends to the
-  position, and `value` is the class of the position's value vector.
+- `trace`: its transducer `dag` outputs a letter for the head's input and result at each position. For each letter,
+  `attended` says whether any query attends to the position, and `value` is the class of the position's value vector.
 
-A `Tabled` term is the output of a transducer, which is its `node.levels`. The term's `head` is (block, head), and its
+A `Tabled` term has the outputs of the transducer `node.levels` as values. The term's `head` is (block, head), and its
 `labels` name its values. `NOW` is the sympy symbol for the current position.
 """
 

@@ -1,4 +1,4 @@
-"""Converting the state dict of a `transformers` model into a `Transformer`.
+"""Converting the state dict of a `transformers` model into a `Transformer`, cachestate's own model class.
 
 The model's *family* is its `model_type`, and selects a converter in `families`. This module adds what all families
 share: the output head, the special tokens, the class names, and the position at which a classifier answers.

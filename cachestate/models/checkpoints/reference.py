@@ -1,7 +1,8 @@
 """Checks weights that came without their code against a few logits that the user's own code gave.
 
 A state dict does not show the forward pass, so a fork of nanoGPT with another activation looks like nanoGPT itself. The
-logits of a single input tell the two apart. The user passes them in `config=`, under the key "reference".
+logits of a single input tell the two apart. The user passes them under the key "reference" of `config=`, the
+option that gives whatever a state dict does not show.
 """
 
 from collections.abc import Mapping
