@@ -1,7 +1,8 @@
 """The parts of a JSON report that `extract` and `evaluate` share: what was run, on which model, in which arithmetic.
 
-A `Run` is a finished run of the pipeline. Its *backend* computes the model's logits, and the backend's *task* says how
-the model is read: the alphabet, the tokens around a word, and the *readout*, the rule from logits to labels.
+A `Run` records how a model was verified against automata, learned or given. Its *backend* computes the model's logits,
+and the backend's *task* says how the model is read: the alphabet, the tokens around a word, the word lengths to verify
+(the *scope*), and the rule from logits to labels (the *readout*).
 A `Transformer` is a model whose weights were *converted* to cachestate's own layout; any other can only be called.
 """
 
@@ -26,9 +27,11 @@ UNREPORTED = "progress", "prompt_text", "config", "tokenizer", "scheduler"
 
 def settings_of(model: Model, run: Run) -> dict[str, Any]:
     """Return the report's `settings`: the options, with their defaults resolved, and the model's hash."""
-    options, task = run.options, run.main.task  # `main` is the verification that the result is about
+    # `run.main` is the check against the last automaton that the user gave, or else against the learned one.
+    options, task = run.options, run.main.task
     vocab, encoding = options.vocab or config_of(model).vocab or (), task.encoding
-    # With a task file, the tokens around a word are in its content, and not under `prompt` and `suffix`.
+    # `options.task` is the user's table, if any, of the text or tokens for each symbol and around a word. The report
+    # then gives what surrounds a word under "task", and leaves "prompt" and "suffix" empty.
     layout = encoding if isinstance(encoding, SymbolEncoding) else SymbolEncoding((), (), (), config_of(model).read_at)
     settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
     return settings | {
@@ -53,7 +56,7 @@ def description_of(model: Model, run: Run) -> dict[str, Any]:
     """Return the report's `model`: how it was loaded, and how far a conversion is from the original."""
     origin = origin_of(model)
     gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
-    if gap is not None and run.backend.kind == "native":
+    if gap is not None and run.backend.kind == "native":  # cachestate's forward pass ran the converted weights
         gap = max(gap, run.backend.own.gap)  # the largest such difference that the run itself measured
     return {"kind": origin.kind, "backend": run.backend.kind, "causal": run.backend.is_causal, "conversion_error": gap}
 

@@ -1,4 +1,4 @@
-"""A model's label for every word up to a length, and its exact comparison with an automaton.
+"""A model's *label* (its discrete output) for every word up to a length, and the exact comparison with an automaton.
 
 The labels are stored in a minimal layered DAG, an acyclic transducer with one layer of nodes for each position. A
 transition goes to the node `dag.target[node, symbol]`, and writes the *letter* `dag.letter[node, symbol]`: here, the

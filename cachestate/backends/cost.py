@@ -22,8 +22,8 @@ WORK_PER_COPIED = 250  # for each float of a prefix's keys and values, which is 
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
 BATCH_WORK = 5e9  # the usual limit of a batch: a quarter of a second, so that the clock and Ctrl-C are checked often
 GRANULE_WORK = 2e10  # a second: the limit for one *granule*, the smallest batch that fills the SIMD lanes
-# A batch may exceed `BATCH_WORK`, up to this many times the work that its passes take whatever their rows. Otherwise a
-# large model would spend most of its time loading weights.
+# A batch may exceed `BATCH_WORK`, up to this many times its fixed work, the part that does not depend on its rows.
+# Otherwise a large model would spend most of its time loading weights.
 MIN_WORK_OVER_FIXED = 5
 BYTES_PER_FLOAT = 8
 
@@ -33,7 +33,7 @@ SIMD_WORK_PER_WEIGHT = 0.28  # this and the next three are the SIMD kernel's val
 SIMD_WORK_PER_WRITTEN = 5  # for each output of a matrix product: the norm or activation that follows
 SIMD_WORK_PER_CACHED = 0.8
 SIMD_WORK_PER_SCORE = 6
-SIMD_ROWS = 64, 128  # the rows in a granule, which two cores run at once: if not `is_wide`, and if so
+SIMD_ROWS = 64, 128  # the rows in a granule, which two cores run at once; the second value is for wide blocks
 WIDE_WEIGHTS = 100_000  # a block with more weights is *wide*: each loaded weight must serve more rows, for speed
 GPU_GAIN = 300  # a GPU's speed-up over two cores in float64; an H200 does about twice as well, a small card worse
 GPU_ROWS = 4096  # on a GPU, a smaller batch takes no less time
@@ -84,7 +84,7 @@ class Cost:
     cached: int  # floats of keys and values for each position
     batch_bytes: float  # the memory limit of a batch
     work_per_copied: float = WORK_PER_COPIED  # for each cached float that a pass continues from
-    is_timed: bool = False  # whether they were timed in this run, and not computed, so that runs may differ
+    is_timed: bool = False  # whether `token_work` rests on a timing of the model, and so may differ between runs
     gain: float = 1.0  # the speed-up from float32 or a GPU, by which the work of a row is divided
     granule: int = 1  # rows are run in groups of this many
     full_rows: int = 1  # a pass over fewer rows takes about as long as one over this many

@@ -35,7 +35,8 @@ class Conditions:
     # The word length, at most the task's maximum, up to which some model could agree with the automaton: each label is
     # one that logits can give, and exactly the symbols that it forbids lead to the sink. It may be -1.
     length: int
-    # The margin that a proof must exceed: one for all lengths, or [length]. The default is what rounding might close.
+    # A proof of agreement must show a margin above this, which is one number or an array [length]. The default is the
+    # change in a margin that float32 rounding could plausibly cause.
     least_margin: float | FloatArray = NEAR_TIE
 
     def targets(self, lengths: NDArray | int) -> FloatArray:

@@ -5,8 +5,9 @@ the two distributions after it. A prefix is *possible* if each of its symbols ha
 under the process, and none is the end-of-word symbol `END`.
 
 The *backend* computes the model's logits, quickly, with an error of up to `backend.allowance` in each.
-`backend.definitive` and `backend.recheck` run the model's original forward pass, which defines the true logits. *Work*
-is in units of about one multiplication.
+`backend.definitive` and `backend.recheck` run the model's original forward pass, which defines the true logits.
+`backend.task` says which logits belong to the symbols. The *budget* limits time and *work*, which is computation in
+units of about one multiplication.
 """
 
 from __future__ import annotations

@@ -1,12 +1,16 @@
 """Estimates how often a model gives a word the label that a specification expects, on sampled words.
 
+A *specification* is a deterministic machine whose output for a word is the expected label. It is an *explicit*
+automaton if it has a transition table, and otherwise it can only be stepped.
+
 Words of the full length are drawn, and their prefixes serve the shorter lengths. Prefixes of uniformly drawn words need
 not be uniform themselves, so they get importance weights (see `intervals.py`). That costs one set of words for all
 lengths. `accuracy.py` draws independent words for each length instead, where the user wants a table of accuracies.
 
 The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
-`definitive` form is the model as the user runs it. Its *task* says how words become tokens, and logits become labels.
-The task's `user_sink` is the label of the specification's sink, where forbidden words end, or None if there is none.
+`definitive` form is the model as the user runs it. The backend's *task* says how words become tokens, and logits become
+labels. `task.user_sink` is the label of the specification's sink, where forbidden words end, or None if there is none.
+The *budget* limits time, memory and *work*, which is computation in units of about one multiplication.
 """
 
 from collections.abc import Callable, Iterator
@@ -45,9 +49,9 @@ def sample(
 ) -> list[Evidence]:
     """Estimate the rate of agreement at those lengths from up to `total` words, and confirm the shortest wrong one.
 
-    `source` is a file's words, in one array for each length, or the *mode* in which to draw words: "uniform",
-    "balanced" (each label is equally likely) or "model" (the model generates them). The result holds the rates
-    (`Sampled`), and the wrong word if the model as the user runs it gets it wrong too.
+    `source` is the words that the user listed in a file, in one array for each length, or the *mode* in which to draw
+    words: "uniform", "balanced" (each label is equally likely) or "model" (the model generates them). The result holds
+    the rates (`Sampled`), and the wrong word if the model as the user runs it gets it wrong too.
     """
     # A large model may be too slow to run on the longest words.
     longest = min(lengths.stop - 1, backend.exact.affordable_length(lengths.start - 1))

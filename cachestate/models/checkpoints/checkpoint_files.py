@@ -68,7 +68,7 @@ HUB_FILES = "*config.json", *TOKENIZER_FILES  # what is downloaded besides the w
 def read_model(name: PathLike, given: Settings, max_converted: int) -> Transformer | BlackBox:
     """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION.
 
-    A language model of `transformers` with more than `max_converted` weights is left to that library.
+    A language model of `transformers` with more than `max_converted` weights is not converted, and is a black box.
     """
     path = Path(name)
     with errors_prefixed_with(name):
