@@ -95,7 +95,8 @@ def measured_limit(model: BlackBox, function: CheckedFunction, layout: TokenLayo
     """Return the most tokens that the function takes, as found by trial calls, or None if they find no limit.
 
     Inputs are tried up to one token past the model's stated limit. If it states none, they go one past `wanted`, or by
-    default past `MAX_TRIAL_TOKENS`. A stated limit above `MAX_TRIAL_TOKENS` is not tested. `layout` draws the inputs.
+    default past `MAX_TRIAL_TOKENS`. A stated limit above `MAX_TRIAL_TOKENS` is not tested. `layout` gives the token ids
+    of the prompt, the symbols and the suffix, of which the inputs are made.
     """
     stated = limit_of(model)
     tried = stated or (MAX_TRIAL_TOKENS if wanted is None else wanted)
@@ -162,7 +163,8 @@ def own_forward_pass_of(
         own = OwnForwardPass.without_code(
             backend, cast_backend(torch.bfloat16 if stored_dtype.itemsize == 1 else stored_dtype)
         )
-    # Without an original to compare with on any word, the architecture is only inferred.
+    # Unless the original module was compared and can still be called, nothing confirms that the weights are run in the
+    # right architecture. `assumed_layout` then names the one that was used.
     is_assumed = origin.kind != FORMAT and (origin.conversion_error is None or origin.live is None)
     # The activation is named because it is what forks of an architecture most often change.
     architecture = f"{origin.kind}, with the activation {config_of(model).act_fn}"

@@ -81,11 +81,12 @@ def evaluate_once(
     if options.myhill_nerode:
         require_language_model(backend.task, "`myhill_nerode=True`")
 
-    # Use the specification's own task, or else one that ignores the logits that its labels never name.
+    # Use the task that was prepared for this specification, or else one that ignores logits that its labels never name.
     if (task := one.task or backend.task.restricted_to(one.automaton.labels)) is not backend.task:
         backend = backend.with_task(task)
     spec, pool = spec_of(task, one), FailurePool(options.max_failures if options.failures else 1)
-    # Without an explicit automaton (`table`), the lengths that are counted here are not run again by the verification.
+    # `for_estimates` is faster, but rounding may rarely change a label. It is used only with an explicit automaton
+    # (`table`), since otherwise the verification relies on the lengths at which this test runs every word.
     measured = backend if spec.table is None else backend.for_estimates()
     test = AccuracyTest(measured, spec, settings, pool, generator(options.seed, "accuracy"))
     lengths = options.lengths or _default_lengths(test)
@@ -137,7 +138,7 @@ def _refuse_measurements(options: EvaluationOptions, name: str) -> None:
 
 
 def _default_lengths(test: AccuracyTest) -> Sequence[int]:
-    """Return every length if prefixes of the longest samples serve the others, and otherwise a spread of lengths."""
+    """Return every length if the shorter samples are prefixes of the longest, and otherwise a spread of lengths."""
     backend, first = test.backend, int(test.backend.task.max_length > 0)
     if isinstance(test.source, list):  # a file's words, in one array for each length
         return [words.shape[1] for words in test.source]
@@ -233,5 +234,6 @@ def _failures(
     candidates = iter(dict.fromkeys([tuple(word[0].tolist()), *pool.varied(rng)]))
     # `own.noise` is how far the logits of the model's own forward pass vary, such as with the batch size.
     failures = confirmed_failures(backend, spec, candidates, options.max_failures, backend.own.noise, budget)
-    # The counterexample is confirmed already. It can be lost above, as `spec` may not label a forbidden word.
+    # The counterexample is confirmed already. It can be lost above, as `spec` may give no label to a word that has a
+    # symbol where `spec` does not allow it.
     return failures or [first]

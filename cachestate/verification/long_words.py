@@ -34,7 +34,10 @@ def for_long_words(backend: Backend, length: int) -> Backend:
 
 
 def longest_in_memory(backend: Backend, memory: float) -> int:
-    """Return the greatest word length that fits in `MEMORY_SHARE * memory` bytes and `UNLIMITED_POSITIONS` tokens."""
+    """Return the greatest word length that fits in `MEMORY_SHARE * memory` bytes.
+
+    The word must also fit in `UNLIMITED_POSITIONS` tokens, the context length assumed for a model that states none.
+    """
     encoding = backend.task.encoding
     # cachestate's own causal forward pass takes a long word in chunks, so its memory is linear in the length, unless
     # fixed tokens follow the word. Any other pass is assumed to hold an attention score for each pair of tokens.

@@ -25,12 +25,13 @@ class Stage:
         method: What the stage does. "observations" compares the labels that the learner has already collected,
             "sampling" runs random words, and "exhaustive" all words up to a length. "bounds" proves margins from the
             weights by branch and bound, and "search" looks for a counterexample. Three more are for words of over 64
-            symbols: "one block" settles all lengths of a one-block model at once, "pumping" repeats loops, and "long
-            bounds" goes on past the default length if no limit was set.
+            symbols: "one block" proves or refutes a model of one transformer block at all lengths at once, "pumping"
+            tests words that repeat a loop of the automaton, and "long bounds" continues "bounds" to longer words if
+            the length has no limit.
         share: Its share of the remaining budget.
         proof_share: Its share instead, if a proof is wanted, and an earlier "bounds" stage left it unfinished but
             reached as great a length as the exhaustive test.
-        max_seconds: The most work that it gets, however large the budget is.
+        max_seconds: The most work that it gets, as seconds on two cores, however large the budget is.
     """
 
     method: Method
@@ -53,7 +54,8 @@ LABEL_STAGES = (
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it
     Stage("long bounds", 0.9),  # it runs only if the earlier stages finished, and left their budget
 )
-# Between the rounds of `repair`. A flaw ends the stages early, and its shortest word does not matter.
+# For `repair`, which fine-tunes a model in rounds, and verifies it after each. Any counterexample will do there, so
+# little is spent on finding the shortest.
 REPAIR_STAGES = (
     Stage("observations", 0.5),
     Stage("exhaustive", 0.02),
@@ -63,7 +65,7 @@ REPAIR_STAGES = (
     Stage("bounds", 0.95),
     Stage("long bounds", 0.95),
 )
-TRAINED_SHARE = 0.85  # of `repair_seconds`; training at the default shape takes about as long as the rest
+TRAINED_SHARE = 0.85  # of `repair_seconds`, after training; training a model of the default size takes about the rest
 DISTRIBUTION_STAGES = Stage("exhaustive", 0.6), Stage("sampling", 0.6), Stage("search", 1.0)
 
 
@@ -94,7 +96,8 @@ class Schedule:
     # Verification.
     label_stages: tuple[Stage, ...] = LABEL_STAGES
     distribution_stages: tuple[Stage, ...] = DISTRIBUTION_STAGES
-    expected_weight: float = 4  # a specification gets this many times the budget of a learned automaton that differs
+    # If a specification and the learned automaton differ, the specification gets this many times as much of the budget.
+    expected_weight: float = 4
     # For measuring how far a learned machine's next-symbol probabilities are from the model's. A larger share would
     # replace samples by sums over all words, which are little better.
     distance_share: float = 0.4
@@ -112,21 +115,24 @@ class Schedule:
     # `evaluate`, which verifies one specification with the budget `seconds` + `expect_seconds`, and learns nothing.
     accuracy_share: float = 0.25  # of the work, unless the user chose the lengths or the number of samples
     counting_seconds: float = 3.0  # for running every word of the short lengths, in place of sampling them
-    # Of a time limit, for measuring accuracy on the user's lengths or samples, and again for the Myhill-Nerode scores.
+    # Of a time limit, for measuring accuracy on the user's lengths or samples, and again for the Myhill-Nerode scores:
+    # whether the model accepts the same suffixes after two prefixes just when the specification does.
     requested_share: float = 0.6
     failure_seconds: float = 30.0  # added for collecting words that the model labels wrongly
 
-    # `repair`, which fine-tunes in rounds, and verifies after each.
+    # `repair`.
     repair_seconds: float = 240.0
     repair_steps: int = 1000  # in a round
     repair_stages: tuple[Stage, ...] = REPAIR_STAGES
-    first_proof_seconds: float = 3.0  # for the model as it is
-    round_proof_seconds: float = 25.0  # a model that needs more is proved sooner after another round
+    first_proof_seconds: float = 3.0  # for verifying the model before any fine-tuning
+    round_proof_seconds: float = 25.0  # for verifying after a round; if that is too little, another round pays better
     last_proof_share: float = 0.08  # kept for verifying the best model, if no round's is proved
 
     # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
     extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and report
-    replaced_prefixes: int = 500  # of each length, whose cache is replaced; they give a share to within 0.045
+    # This many prefixes of each length get the key-value cache of another word that reaches the same state. They
+    # measure how often the label then stays the same to within 0.045.
+    replaced_prefixes: int = 500
     probe_words: int = 900  # on which probes are trained and tested
     max_probed_states: int = 64  # with more states, the probes would have too few examples of each
     formula_test_words: int = 1000  # on which a head's formula is tested

@@ -25,7 +25,7 @@ def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
     indices = {name.translate(WHITESPACE_MARKS).strip(): index for index, name in enumerate(task.alphabet)}
     indices |= {name: index for index, name in enumerate(task.alphabet)}
     are_characters = all(len(name) == 1 for name in task.alphabet)
-    # \xa0 is a no-break space. No line holds a line break, which only keeps the patterns below from being empty.
+    # \xa0 is a no-break space. \n never matches, and is there so that the character classes below are never empty.
     separators = "\n" + "".join(character for character in " \t\xa0," if character not in indices)
     by_length = defaultdict(list)
     with errors_prefixed_with(path):

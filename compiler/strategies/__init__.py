@@ -1,8 +1,8 @@
 """Strategies for writing an automaton as a RASP program, which Tracr then compiles into transformer weights.
 
 The automaton is a Moore machine, whose outputs are called *labels*. A strategy takes the automaton, the index of the
-model's logit for each label, and the maximum word length. Its program reads symbol indices, and writes that index for
-each prefix. A strategy raises `Error` for an automaton outside the class that it supports.
+model's logit for each label, and the maximum word length. Its program reads symbol indices, and writes the logit index
+of each prefix's label. A strategy raises `Error` for an automaton outside the class that it supports.
 """
 
 from collections.abc import Callable, Mapping

@@ -154,8 +154,8 @@ class _Merger:
         """Find the states and fit their emissions. If no transition was left unexplored, remove unneeded states.
 
         `prune_states` removes a state by redirecting its incoming transitions to one of its `neighbours`, if that
-        hardly worsens the fit. Both it and `fit_emissions` give each state the mean distribution of the examples that
-        reach it, and `median_emissions` then moves that towards their median.
+        hardly worsens the fit. Both it and `fit_emissions` give each state the mean distribution of the sampled
+        prefixes (`examples`) that reach it, and `median_emissions` then moves that towards their median.
         """
         growth, is_closed = [1], False
         with suppress(OutOfTime):

@@ -1,15 +1,15 @@
 """Find and test a formula for what each attention head reads, and describe the automaton's states by the formulas.
 
 A formula is made of *terms*, such as counts or earlier symbols. A head's formula with its test results is its
-*summary*. If the *cascade* (exact extraction that merges equal key-value caches) found exact classes of caches, the
-formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled words. Such formulas count
-only if a permutation test sets the model apart from copies of itself with shuffled weights.
+*summary*. The *cascade* is an exact extraction that merges prefixes with equal key-value caches into *classes*. If it
+succeeded, the formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled words, and
+count only if a permutation test sets the model apart from copies of itself with shuffled weights.
 
 Either way, formulas are tested by resample ablation, first one head at a time and then all heads together. This
 replaces a head's output with its output on another prefix that has the same position, last symbol and values of the
 terms. An `Intervention` holds the sampled words, of which `test_count` are held out, and computes these metrics:
 
-- `kept`: the share of the model's labels that the ablation leaves unchanged.
+- `kept`: the share of the model's answers (*labels*) that the ablation leaves unchanged.
 - `kept_without`: the same share if only the position and the last symbol are matched.
 - `explained`: the share of the variance in the head's output, at a given position and last symbol, that the terms
   explain.
@@ -43,8 +43,8 @@ MAX_LENGTH = 64  # the longest words that are analysed; enough to tell a count f
 # resample from.
 DEFAULT_LENGTH = 16
 WORK, EXACT_WORK = 40 * WORK_PER_SECOND, 4 * WORK_PER_SECOND  # for fitting formulas; for only testing exact ones
-# Merged vectors that lie further apart than this differ by noise, and not only by float64 rounding. The unit is that
-# of a residual coordinate.
+# The cascade merges activation vectors that are nearly equal. If they lie further apart than this, in the units of the
+# residual stream, they differ by noise in the weights, and not only by float64 rounding.
 NOISE = 1e-6
 PASSES_SHARE = 0.5  # the share of WORK or EXACT_WORK that is for forward passes
 
