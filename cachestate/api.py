@@ -2,9 +2,10 @@
 
 A *source* describes a machine: "zoo:NAME" (a built-in example), "regex:PATTERN", a file, or an object. A *process* is a
 machine that gives the next symbol's probabilities, such as a weighted automaton (`Weighted`). A `World` is a game or an
-environment, given by its legal moves. A word's *label* is the output for it, such as "accept". A run has a *budget* of
-time and computation, and reports what it established within that. A *verdict* says whether the model agrees with one
-machine. RASP is a programming language for transformers, and Tracr is its compiler.
+environment, given by its legal moves. A word's *label* is the output for it, such as "accept", and a *wrong word* is
+one that the model mislabels. A run has a *budget* of time and computation, and reports what it established within that.
+A *verdict* says whether the model agrees with one machine. RASP is a programming language for transformers, and Tracr
+is its compiler.
 
 `with_keywords_of` adds the fields of a dataclass to a function's signature and docstring: `Options` for an extraction,
 and `Settings` for training.
@@ -158,7 +159,8 @@ def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
         model: Anything that `load_model` takes, or its result.
         expect: A specification to verify the model against: an `Automaton`, a `Weighted`, a `World`, "zoo:NAME",
             "regex:PATTERN", or a machine's file.
-        schedule: The stages of the run and their budgets. It is for tests and experiments, and may change.
+        schedule: The methods that the run tries, such as sampling or a proof, and their shares of the budget. It is for
+            tests and experiments, and may change.
 
     Returns:
         The automaton, the length up to which it agrees with the model on every word, any counterexample, and the
@@ -230,8 +232,8 @@ def repair(
     Args:
         model: Anything that `load_model` converts, or its result. It is not changed.
         expect: The specification: an `Automaton`, a small `World`, "zoo:NAME", "regex:PATTERN", or a machine's file.
-        checkpoint: A file in which the run keeps its state after each round, and from which it resumes.
-        schedule: The stages of the run and their budgets. It is for tests and experiments, and may change.
+        checkpoint: A file in which the run keeps its state after each training round, and from which it resumes.
+        schedule: As for `extract`.
 
     Returns:
         The new model, its evaluation and certificate, and what has changed. If the budget ends first, the model is the
@@ -318,7 +320,7 @@ def verify(
         True
     """
     # Only a deterministic machine with labels can be compiled. So a weighted automaton becomes one whose states are its
-    # beliefs, each labelled by its next-symbol distribution.
+    # beliefs (its normalised state weights after a prefix), each labelled by its next-symbol distribution.
     loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
@@ -351,12 +353,12 @@ def verify(
 
 @with_keywords_of(Options)
 def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHEDULE, **options: Any) -> "Explanation":
-    """Extract a model's automaton, and find out what its heads read and where it keeps the state.
+    """Extract a model's automaton, find formulas for its heads' outputs, and find out where it keeps the state.
 
     Args:
         model: Anything that `load_model` takes, or its result. Its heads are not analysed if it is a `BlackBox`, or
-            if the option `task` spells the symbols as text. It then still gets its automaton, its wrong words, and a
-            test of whether it treats all prefixes of one state alike.
+            if the symbols are spelt as text, in place of one token each (see `task`). It then still gets its automaton,
+            its wrong words, and a test of whether it treats all prefixes of one state alike.
         expect: As for `extract`. The counterexample and the rates of agreement then compare the model with this
             machine, and not with the extracted one.
         schedule: As for `extract`.

@@ -1,9 +1,11 @@
 """Rounds of adversarial fine-tuning: training on the words that a running search finds hardest.
 
-A pool holds hard words, each of which gives way to its mutant or to a new word if that is harder. A batch mixes the
-hardest of them with new words, and with *suspects*: counterexamples, and the words at which a proof's bounds were
-weakest. The `Objective` scores words by their *margin*, the gap in logits to a wrong label, and by their *spread*: how
-far the heads' outputs are from their mean over words with the same state and ending. A small spread gives tight bounds.
+The aim is a model that can be proved to give an automaton's labels. The proof bounds each word's *margin*, the gap in
+logits between its label and a wrong one. Those bounds are tight if the *spread* is small: the distance of the heads'
+outputs from their mean over words with the same state and last symbols. A hard word has a low margin or a big spread.
+
+A pool holds hard words, each of which is replaced by its mutant or by a new word if that is harder. A batch mixes the
+hardest of them with new words, and with *suspects*: counterexamples, and the words at which the bounds were weakest.
 
 The *task* says how a word becomes tokens, and `moves` has the automaton's transitions. A *live* word is one that never
 enters its rejecting sink, and only those are drawn. *Work* is in units of about one multiplication.
@@ -35,8 +37,8 @@ BATCH_TOKENS, MIN_BATCH = 1500, 8  # small batches and many steps learn fastest 
 POOL, SEARCH_EVERY = 48, 2  # the number of hard words, and of steps between their updates
 HARD_SHARE, SHIFTED_SHARE = 0.35, 0.3  # of a batch, for hard words and for suspects; the rest are new words
 UNMOVED_SHARE = 0.25  # of the suspects that are drawn, which stay at their own positions
-MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many wrong words
-SAMPLE, SAMPLE_TOKENS = 256, 40_000  # the most words, and tokens, on which the model's usual behaviour is measured
+MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many mislabelled words
+SAMPLE, SAMPLE_TOKENS = 256, 40_000  # the most words, and tokens, on which mean outputs and error rates are measured
 # Measured memory. A token takes so many floats for each coordinate of the residual stream, neuron and output; in
 # training it does so in every block. A weight has copies for the best and the original model, and for the optimiser.
 FLOATS_PER_WIDTH, FLOATS_PER_NEURON, FLOATS_PER_OUTPUT, BYTES_PER_WEIGHT = 16, 4, 10, 70
@@ -48,7 +50,7 @@ RATE_IF_WRONG, RATE_IF_RIGHT = 4e-3, 1e-2
 # The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
 FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 8.0), 1.03
 # If all lengths are to be proved, each step also has long words.
-MAX_LONG = 12_000  # symbols; by then a head with ALiBi has lost sight of the start
+MAX_LONG = 12_000  # symbols; by then a head with ALiBi hardly attends to the start
 MAX_LONG_IF_DEEP = 300  # for several blocks, whose attention takes time that is quadratic in the length
 LONG_TOKENS, LONG_SCORED = 6000, 12  # the tokens in one step's long words, and how many last positions are scored
 LONG_SUSPECT_SHARE = 0.25  # of the steps, whose long words include a suspect; the others try new lengths
@@ -93,7 +95,7 @@ class FineTuner:
         return network.with_outputs(self.task.output_ids)
 
     def new_words(self, count: int, length: int, rng: np.random.Generator) -> IntArray:
-        """Draw live words [word, position]: uniform or skewed, made of a few long runs, or lingering in states."""
+        """Draw live words [word, position]: uniform or skewed, made of a few long runs, or staying long in states."""
         symbols, third = len(self.task.alphabet), count // 3
         words = (
             random_words(symbols, third, length, rng),
@@ -158,7 +160,7 @@ class _Round:
     def __init__(self, tuner: FineTuner, suspects: Sequence[Sequence[int]], rng: np.random.Generator) -> None:
         self.tuner, self.objective, self.rng = tuner, tuner.objective, rng
         self.mutator = Mutator(len(tuner.task.alphabet), torch.device("cpu"), rng)
-        # For the noise that the loss adds to what the heads write, so that the model becomes flat around it.
+        # For the noise that the loss adds to the heads' outputs, so that the logits become insensitive to the spread.
         self.noise = torch.Generator().manual_seed(int(rng.integers(2**62)))
         self.long_suspects = [word for word in suspects if tuner.length < len(word) <= tuner.longest]
         short = [word for word in suspects if 0 < len(word) <= tuner.length]
@@ -191,7 +193,7 @@ class _Round:
     def search(self, network: Network, rng: np.random.Generator) -> None:
         """Let each hard word give way to a harder rival, put the hardest first, and adapt the penalty."""
         tuner, moves = self.tuner, self.tuner.moves
-        if not self.objective.scores_prefixes:  # a pass scores one length, so the lengths take turns
+        if not self.objective.scores_prefixes:  # a pass labels whole words only, so their length is drawn anew
             lengths = [
                 tuner.length,
                 int(rng.integers(tuner.length)) + 1,

@@ -5,7 +5,7 @@ A *label* is the model's output after a prefix, and the *state* is the automaton
 
 - "swap" has a row for each activation that is patched from a source prefix into another. "swapped" is "block" for the
   key-value cache of the one block in "blocks", or "residual" for one residual vector. "value" is the share of differing
-  later labels that switch to the source's, over that many pairs of "words".
+  later labels that switch to the source's, "low" and "high" bound its 95% interval, and "words" counts the pairs.
 - "summaries" has a row for each head, with a "formula", such as a count of symbols, for what it reads from the prefix.
 - "replaced" is the resample ablation of all heads at once. "kept" is the share of labels that are unchanged when each
   head's output comes from a prefix with the same value of its formula, and "by_length" is that share at each position.
@@ -65,7 +65,10 @@ def state_location_sentence(report: dict[str, Any]) -> str | None:
 
 
 def replacement_sentence(rows: Sequence[dict[str, Any]]) -> str | None:
-    """Say how often a label stays when a prefix's cache is replaced by that of its state's shortest word."""
+    """Say how often a label stays when a prefix's cache is replaced by that of its state's shortest word.
+
+    `rows` has the results for each length of prefix, shortest first.
+    """
     if not (samples := sum(row["samples"] for row in rows)):
         return None
     stay, own, shortest = (
@@ -126,7 +129,7 @@ def patching_sentences(
     from "nearest" that correct the label when patched in.
 
     `summaries` has each head's formula. It must be empty if heads share keys and values, because an entry then belongs
-    to no single head. `names` has the short names of some terms.
+    to no single head. `names` has short names for some of the formulas' subexpressions (`Term`).
     """
     entries, source = patching["mended_by"], format_word(patching["nearest"])
     by_head = [(head, [entry["position"] for entry in group]) for head, group in groupby(entries, _head_of)]

@@ -3,7 +3,7 @@
 To *convert* a user's module is to copy its weights into cachestate's own `Transformer`. A conversion is *rejected* if
 its logits differ from the module's. A `Caller` wraps the user's module or function to take numpy token ids. A `Config`
 holds the token names (`vocab`) and the fixed tokens before and after every word (the *prompt* and the *suffix*), and an
-`Origin` says where a model came from.
+`Origin` says where a model came from. A `LibraryModel` is a function that runs a model of `transformers`.
 """
 
 from __future__ import annotations

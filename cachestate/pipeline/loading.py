@@ -84,7 +84,7 @@ def _load_by_type(
 
 
 def _loaded_from(source: Any) -> str:
-    """Return the folder or Hub name from which `transformers` loaded a live module, or ""."""
+    """Return the folder or Hub name from which `transformers` loaded this `nn.Module`, or ""."""
     is_from_library = type(getattr(source, "config", None)).__module__.startswith("transformers.")
     return getattr(source, "name_or_path", "") if is_from_library else ""
 

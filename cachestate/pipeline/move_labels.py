@@ -5,8 +5,9 @@ A *world* is a state machine that the user gives, such as a game, and a *move* i
 moves, and a `TableRules` if their states can be listed. A `Task`'s *readout* is the rule from logits to labels:
 
 - With `Legal`, a label is the set of legal moves, and the model's top output must be in it.
-- With `Support`, the model's label is the set of symbols that it allows, and must equal that set. If the task has an
-  `accept` output, only acceptance is compared: by the world's own labels, or else of the words that end a game.
+- With `Support`, the model *allows* the outputs that score above a threshold, and these must be just the legal moves.
+  If the task names an output as `accept`, the model accepts a word by allowing that output, and only acceptance is
+  compared. The words to accept are given by the world's own labels, or else are those that end a game.
 - With any other readout, the world's own labels are compared.
 """
 
@@ -32,8 +33,9 @@ from cachestate.util.errors import Error, warn
 def automaton_rules(automaton: Automaton) -> TableRules:
     """Return an automaton's rules.
 
-    A move is illegal if it was left undefined (and so leads to the state `missing`), if `emissions` gives it
-    probability 0, or if every word that begins with it is rejected, unlabelled, or labelled `DEAD` as in a sink.
+    A move is illegal if it was left undefined (and so leads to the state `missing`), if it has probability 0 in
+    `emissions` (each label's next-symbol probabilities), or if every word that begins with it is rejected, unlabelled,
+    or labelled `DEAD`, the label of a rejecting sink.
     """
     is_language = set(automaton.labels) <= {ACCEPT, REJECT, DEAD, None}
     marked = [

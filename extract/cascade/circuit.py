@@ -1,7 +1,7 @@
 """Backward liveness analysis: the heads and neurons that can affect the logits, and the coordinates they use.
 
-A head, neuron or residual coordinate is *live* if it has a path of non-zero weights to the output. The cascade (exact
-extraction by merging equal key-value caches) runs only the live parts.
+A head, neuron or residual coordinate is *live* if it has a path of non-zero weights to the output. The *cascade*, which
+finds the model's output on every word up to a length by merging equal key-value caches, runs only the live parts.
 
 The analysis also gives each coordinate that is read a *gain*, an estimate of how sensitive its readers are to it. A
 *sketch* multiplies coordinates by their gains and projects them onto a few random directions, and the cascade merges

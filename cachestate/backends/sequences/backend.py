@@ -69,8 +69,8 @@ class SequenceBackend(WholeWordBackend):
         positions: The most tokens that the model takes.
         is_causal: Whether a token's logits are independent of later tokens.
         merges_prefixes: Whether the first method computes the common prefix of two sequences only once.
-        referee: With feedback, the backend that runs the model as its user does. It chooses the answer to feed back
-            wherever rounding could change the choice.
+        referee: With feedback, the backend that runs the model's own forward pass, in its own dtype. It chooses the
+            answer to feed back wherever rounding could change the choice.
         doubt: The referee is asked if the best score minus the second best is at most this.
         token_backend: The same model with each token as a symbol, which proofs need; None if there is none.
     """
@@ -104,7 +104,7 @@ class SequenceBackend(WholeWordBackend):
         return replace(self, referee=referee, doubt=doubt)
 
     def text_of(self, word: Symbols) -> str:
-        """Return the model's input for a word, as text. The task must come from a task file (the option `task=`)."""
+        """Return the model's input for a word, as text. The task must spell its symbols by a `TextEncoding`."""
         assert isinstance(self.task.encoding, TextEncoding)
         with _LOCK:
             self.scores([word] if self._has_feedback else [])  # to find the answers that are fed back
@@ -233,6 +233,7 @@ class SequenceBackend(WholeWordBackend):
 
     # Estimates of work, for planning. `cost.fixed_work` is the overhead of a forward pass, and
     # `cost.row_work(new, total)` is the work on a sequence of `total` tokens, of which only the last `new` are run.
+    # `is_enumerated` says that all words of that length are run. A trie has `levels[d]` suffixes of d + 1 symbols.
 
     def words_work(self, count: int, length: int) -> float:
         passes = length if self._has_feedback else 1

@@ -43,7 +43,8 @@ CACHE_BYTES = 2e8  # for the key-value caches of one batch of nodes, in float64;
 MAX_NODES = 4096  # in a batch, however small the model
 MIN_THREADED_WEIGHTS = 30_000  # a smaller model's steps are so short that threads mostly wait for one another
 PAIRS_PER_BATCH = 64  # the most that a worker scores at once
-# The most attempts at drawing pairs, and also the most rounds in which over half of the pairs have nothing to recall.
+# Pairs are drawn and scored in rounds. This limits the attempts to draw one round's pairs, and also the number of
+# rounds in which over half of the pairs are dropped (see `Score.dropped`).
 ATTEMPTS = 20
 FIRST_ROUND = 10  # pairs under a time limit; each later round doubles their number, and an unfinished one is dropped
 WITNESS_CANDIDATES = 20  # the most that are tried; one fails only if a probability is very near the threshold
@@ -82,7 +83,8 @@ class Score:
         high: The upper end.
         pairs: The number of pairs.
         witness: A case in which the model loses points, or None.
-        dropped: For distinction recall, the further pairs that were drawn but have no suffix to recall.
+        dropped: For distinction recall, the number of further pairs that were drawn but not scored, because no short
+            suffix was found that is legal after the first prefix only.
         reason: Why there are fewer pairs than were asked for, or None.
     """
 
@@ -125,7 +127,8 @@ class MyhillNerodeTest:
     """Scores one model against one world.
 
     Args:
-        decoder: Runs the model, a symbol at a time. Its `task` has the alphabet, the outputs and the maximum length.
+        decoder: Runs the model a symbol at a time, perhaps in a faster, less precise way than its own forward pass. Its
+            `task` has the alphabet, the outputs and the maximum length.
         definitive: The model's own forward pass, which confirms the witnesses.
         rules: The world's rules.
         settings: The seed, the workers, and the threshold.
