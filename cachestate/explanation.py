@@ -3,8 +3,8 @@
 The analyses are shown on an HTML *page*. A *belief* is a weighted automaton's state vector after a prefix: for a hidden
 Markov model, its distribution over hidden states. A *backend* computes the model's logits and activations. A `Run` is a
 finished extraction, and its `schedule` has the default budgets. What it `learned` is an automaton `fitted` to the
-model's labels on all short words (the `observations`), or else a machine that was learned from next-symbol
-probabilities.
+model's answers, or *labels*, on all short words (the `observations`), or else a machine that was learned from
+next-symbol probabilities.
 """
 
 import json
@@ -72,9 +72,9 @@ class Explanation:
         """The extraction's report and the findings of the analyses, as JSON data.
 
         The findings include `mechanism` (how the model computes its state, in words), `replacement` (whether prefixes
-        of one state have interchangeable caches), `summaries` (a formula for what each head reads), `probes` (linear
-        probes for the state) and `wrong_word` (activation patching on a counterexample). `left_out` says what could not
-        be measured. docs/reference.md lists all the keys.
+        of one state have interchangeable key-value caches), `summaries` (a formula for what each head reads), `probes`
+        (linear probes for the state) and `wrong_word` (activation patching on a counterexample). `left_out` says what
+        could not be measured. docs/reference.md lists all the keys.
         """
         report = self.result.report | json.loads(json.dumps(self._findings))
         return report | {"capped": report["capped"] or self._capped}
@@ -97,14 +97,14 @@ class Explanation:
 @evaluating()
 def explain_run(name: str, model: AnyModel, run: Run, result: Result, budget: Budget) -> Explanation:
     """Run the analyses on a finished extraction. `name` is the page's name for the model."""
-    learned, backend = run.learned, run.backend.exact  # the weights in float64, if they were converted
+    learned, backend = run.learned, run.backend.exact  # runs the weights in float64, or else calls the user's model
     singular_values, geometry, left_out = _beliefs(model, backend, run, budget.part(BELIEFS_SHARE))
     beliefs = {"beliefs": geometry.report if geometry else None}
     if learned.fitted is None or learned.observations is None:  # the machine was learned from probabilities
         page = partial(process_page, name, result.statement, learned.machine, singular_values, geometry, left_out)
         return Explanation(result, EMPTY_REPORT | beliefs | {"left_out": left_out}, page, budget.capped)
-    # The verification of the model against an automaton, its `hypothesis`: the last one that the user expected, or else
-    # the learned one (`run.extracted`).
+    # The verification of the model against an automaton, its `hypothesis`: the last one that the user gave as a
+    # specification (`run.expected`), or else the learned one (`run.extracted`).
     checked = run.main_by_labels
     assert checked.hypothesis is not None
     expected = next((machine for machine, own in run.expected if own is checked), None)

@@ -1,4 +1,4 @@
-"""Builds the readout for `labels="distribution"`, by clustering the model's output distributions on all short words.
+"""Builds the readout for the option `labels="distribution"`, by clustering the output distributions on short words.
 
 A *readout* is a rule from logits to labels. This one labels a word with the nearest cluster centre, or with `other` if
 no centre is within the tolerance. The *backend* computes the model's logits. Its `task` gives the alphabet, the

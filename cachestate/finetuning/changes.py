@@ -1,4 +1,8 @@
-"""Measures how far fine-tuning has moved a model's weights, and how much its outputs have changed."""
+"""Measures how far fine-tuning has moved a model's weights, and how much its outputs have changed.
+
+Fine-tuning trains the model to agree with an automaton, the *specification*, on each word's *label*: the answer that is
+read from the model's logits.
+"""
 
 from dataclasses import dataclass
 

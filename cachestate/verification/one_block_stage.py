@@ -1,10 +1,10 @@
-"""The verification stage for words of any length, for a one-block model with ALiBi or with no position encoding.
+"""Verifies a one-block model, with ALiBi or with no position encoding, against an automaton on words of any length.
 
 Such a model's answer depends only on the last token and on the counts of the symbols, which ALiBi discounts by their
 distance. A word's *margin* is the gap in logits between the automaton's label and the best other one, and is negative
 if the model is wrong. Branch and bound over the counts (see `proof/any_length/`) finds the shortest word whose margin
 is not safely above 0, and so proves all shorter lengths. Margins often fall through 0 only slowly as words grow, so a
-second search finds the shortest word whose margin is safely below 0. The lengths in between stay open, as near ties.
+second search finds the shortest word whose margin is safely below 0. The lengths in between stay undecided.
 """
 
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ class ProvedBySplits(Proved):
 
 
 class OneBlockStage:
-    """Holds the two searches, `proof` and `refutation`, so that a later stage can continue them.
+    """Holds the two searches, `proof` and `refutation`, so that a later call of `advance` can continue them.
 
     Each looks for the shortest word whose margin is at most its `target`. It keeps the shortest so far as `word`, with
     `word_margin`, which is infinite if there is none. All margins exceed the target up to its `length`.
@@ -63,7 +63,7 @@ class OneBlockStage:
     def advance(self, longest: float, budget: Budget) -> list[Evidence]:
         """Continue on the words of up to that length, which may be infinite, and return all evidence so far."""
         proof, refutation = self.proof.run(longest, budget), self.refutation
-        if refutation.target < proof.word_margin < np.inf:  # the first word that cannot be proved is a near tie
+        if refutation.target < proof.word_margin < np.inf:  # the first word that cannot be proved has a margin near 0
             refutation.run(longest, budget)
         evidence: list[Evidence] = []
         if isinstance(self.space, CountSpace):  # with ALiBi, too few words are tried to show a trend in the margins
@@ -73,7 +73,7 @@ class OneBlockStage:
             evidence += self._confirmed(blocks, budget)
         if not self.empty_margin > NEAR_TIE:
             return evidence
-        # Margins are listed only up to the task's `max_length`. The proof's `reach` covers the greater lengths.
+        # Margins are listed only up to the maximum word length. `reach`, the greatest length proved, may be beyond it.
         listed = range(1, int(min(proof.length, self.backend.task.max_length)) + 1)
         margins = {0: self.empty_margin} | dict.fromkeys(listed, proof.margin - self.backend.rounding)
         reasons = {}

@@ -28,7 +28,7 @@ def previous(sop: rasp.SOp, default: int) -> rasp.SOp:
 
 
 def output_of(automaton: Automaton, outputs: Mapping[str, int]) -> Callable[[int], int | None]:
-    """Return a function from a state to `outputs[label]`, the index of the logit for its label.
+    """Return a function from a state to `outputs[label]`, the index of the logit for the state's output label.
 
     It gives None for a state without a label. That can only be a start state that no transition enters.
     """
