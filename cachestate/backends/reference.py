@@ -87,7 +87,7 @@ class ReferenceBackend(WholeWordBackend):
     cost: Cost  # estimates the time and the memory of a batch
     network: Network = field(kw_only=True)  # with only the task's outputs
     memory: float = field(kw_only=True)  # bytes
-    kind = "native"
+    kind = "native"  # the model is run by cachestate's own forward pass
 
     @staticmethod
     def of(task: Task, network: Network, memory: float) -> ReferenceBackend:

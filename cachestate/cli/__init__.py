@@ -56,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None, schedule: Schedule = DEFAULT_SCHEDULE) -> int:
     """Run one command, and return its exit code.
 
-    `schedule` lists the stages of an extraction and each one's share of the time. Tests may pass their own.
+    `schedule` divides the computation among the steps of learning an automaton from a model and checking the model
+    against it. Tests may pass their own.
     """
     if sys.stdout is None:
         return _fail("standard output is closed; to discard it, send it to /dev/null", BAD_INPUT)

@@ -23,7 +23,7 @@ from cachestate.models.network import Network
 from cachestate.util.errors import LimitError
 
 MAX_DRAWN_STATES = 40
-MAX_CIRCLE_STATES = 8  # up to so many states are put on a circle, if layers would be too wide for a phone
+MAX_CIRCLE_STATES = 8  # up to so many states go on a circle, if Graphviz's layout would be too wide for a phone
 PHONE, HALF_PAGE = 460, 600  # the widest diagrams, in points, that fit there when shrunk as far as page.css allows
 
 
@@ -66,7 +66,7 @@ class Diagram:
 
     @staticmethod
     def of(machine: Moore | WeightedAutomaton, layout: str) -> "Diagram":
-        """Draw the machine, as the option `layout` does. Raise `LimitError` for more than `MAX_ARROWS` arrows."""
+        """Draw the machine in the layout "auto", "circle" or "line". Raise `LimitError` past `MAX_ARROWS` arrows."""
         text = "<svg" + svg(machine, layout).decode().split("<svg", 1)[1]
         return Diagram(text, math.ceil(float(re.findall(r'width="([\d.]+)', text)[0])))
 

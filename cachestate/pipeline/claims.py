@@ -2,7 +2,8 @@
 
 The caveats say which words and outputs were compared (*scored*), and in which arithmetic. The machine is the one that
 was learned from the model, or a *specification*, which the user expects. A *task* says how the model is read, and its
-*readout* is the rule from logits to a label. A *margin* is the gap in logits between a label and the next best.
+*readout* is the rule from logits to a label. A *margin* is the gap in logits between a label and the next best. A
+*backend* computes the model's logits.
 """
 
 import torch
@@ -43,6 +44,7 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     by_bounds = is_bounded and result.certified_length >= result.exact_length
     by_cascade = run.is_by_cascade(checked)
     # The model's own rounding is measured only on words of up to `max_length` symbols.
+    # `definitive` runs the model as the user does, and `exact` stands in for it, usually in float64.
     is_long = result.all_lengths or (
         result.exact_length > result.max_length and run.backend.definitive is not run.backend.exact
     )
@@ -71,7 +73,7 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
 
 
 def _input_text(backend: Backend, word: list[int] | None) -> str | None:
-    """Return the model's input for a word as text, if there is a word and a task file spells it."""
+    """Return the model's input for a word as text, if there is a word and its symbols stand for text or token lists."""
     if word is None or not isinstance(backend, SequenceBackend) or not isinstance(backend.task.encoding, TextEncoding):
         return None
     return backend.text_of(tuple(word))
@@ -101,12 +103,12 @@ def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
     """Return the sentence that names the arithmetic in which a result holds.
 
     `backend.own` is the model's own forward pass, or cachestate's *imitation* of it if the model's code is not
-    available. `backend.exact` stands in for it on most words, and is a `ReferenceBackend` if it runs the converted
-    weights in float64. `used_threshold` is the margin below which a word was run again by `own`, or None if `own` ran
-    every word.
+    available. `backend.exact` stands in for it on most words, and is a `ReferenceBackend` if it runs the weights,
+    converted to cachestate's format, in float64. `used_threshold` is the margin below which a word was run again by
+    `own`, or None if `own` ran every word.
     """
     own, name = backend.own, type_name(backend.own.dtype)
-    if backend.kind != "native":
+    if backend.kind != "native":  # cachestate only calls the model, and does not run its weights itself
         return f"This holds for its own forward pass in {name}."
     if own.backend is backend.exact:  # the model's own forward pass is the float64 one
         if backend.has_used_float32 and not is_proof:

@@ -10,7 +10,7 @@ class Scope(Protocol):
 
     @property
     def max_length(self) -> int:
-        """The length up to which words are sampled, enumerated and bounded one length at a time."""
+        """The length up to which each length is checked separately, by running words or by a proof from the weights."""
 
     @property
     def limit(self) -> float:

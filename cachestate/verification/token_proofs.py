@@ -1,9 +1,9 @@
 """Proofs from a model's weights when each symbol of the automaton is written as a list of tokens.
 
-The prover needs one token for each symbol. So the automaton is rewritten as one that reads single tokens, its *image*
-(see `automata/substitution.py`), and the model is verified against the image by the usual stages. The proof and any
-counterexample are then translated back from tokens to symbols. A *margin* is the gap in logits between the expected
-label and the next best.
+Verification runs in *stages*, such as sampling or testing all words. The stage "bounds" proves from the weights that
+each *margin*, the gap in logits between the expected label and the next best, is positive. It needs one token for each
+symbol. So the automaton is rewritten as one that reads single tokens, its *image* (see `automata/substitution.py`), and
+the model is verified against the image. The proof and any counterexample are then translated back to symbols.
 """
 
 from dataclasses import dataclass, field, replace
@@ -25,8 +25,8 @@ from cachestate.verification.label_verifier import LabelVerifier
 from cachestate.verification.schedule import Stage
 from cachestate.verification.verifier import Settings
 
-# The fraction of the remaining budget for verifying the image. It is large, since the backend that takes single tokens
-# runs words far faster than the one that takes lists of them.
+# The fraction of the remaining budget for verifying the image. It is large, since words run far faster when each symbol
+# is a single token than when it is a list of them.
 TOKEN_SHARE = 0.85
 
 

@@ -40,6 +40,7 @@ def verify(
     if isinstance(spec, Process):
         verifier: Verifier = DistributionVerifier(backend, spec, scope, schedule, settings)
     else:
+        # `token_backend` is set if each symbol is a list of tokens and the model can also be run on single tokens.
         kind = LabelVerifier if backend.exact.token_backend is None else TokenListVerifier
         verifier = kind(backend, spec, scope, schedule, settings)
     return verifier.run_all(budget)

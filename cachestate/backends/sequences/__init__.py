@@ -1,1 +1,1 @@
-"""The backend for words of any number of tokens, and for language models that `transformers` runs itself."""
+"""Computes logits where one symbol may take several tokens, or where `transformers` runs the language model itself."""

@@ -1,6 +1,6 @@
-"""Find a formula for what each attention head reads from the cache, and a rule over those for each automaton state.
+"""Find a formula for what each attention head reads, and describe each automaton state by the formulas' values.
 
-`analysis` is the entry point, and `terms` defines the formula language. Formulas are derived exactly where the model's
-caches fall into exact classes (`exact`). Otherwise they are fitted (`trained`). Either way they are tested by resample
-ablation (`intervention`). docs/explain.md describes the method.
+`analysis` is the entry point, and `terms` defines the formula language. Formulas are derived exactly (`exact`) if the
+automaton could be extracted by merging prefixes with equal key-value caches. Otherwise they are fitted (`trained`).
+Either way they are tested by resample ablation (`intervention`). docs/explain.md describes the method.
 """

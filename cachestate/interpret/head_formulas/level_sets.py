@@ -39,7 +39,7 @@ MAX_LOSS = 0.001  # the accuracy that one simplification may lose
 MAX_TEXT_LENGTH = 50  # characters, split evenly among the terms; a longer term is abbreviated to a capital letter
 MAX_STATES = 64  # the states of a larger automaton are not described
 MIN_ACCURACY = 0.99  # terms that predict the state less well are fitted noise, and are not put forward as deciding it
-MAX_MOVES = 300_000  # in one position of the product of the terms and the automaton, when all words are checked
+MAX_MOVES = 300_000  # transitions per position in the product of the terms and the automaton, when checking all words
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class StateTerms:
 
     @staticmethod
     def of(terms: Terms) -> StateTerms:
-        """Name the terms that need it. The position and the last symbol are put last."""
+        """Name the terms that need it. The position and the last symbol, which have no subterms (`parts`), go last."""
         terms = tuple(sorted(terms, key=lambda term: not term.parts))
         parts = topological_order(terms)
         tested = {part.of for part in parts if isinstance(part, Is) and len(part.of.text()) > MAX_TEXT_LENGTH}
