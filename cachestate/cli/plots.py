@@ -62,7 +62,8 @@ def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> Non
     The automaton is the one that the user expected if there is a `verdict` on one, and otherwise the extracted one.
     If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
     within the user's tolerance, and each word is weighted by the model's probability of it. If long words were
-    searched, the axis of lengths is logarithmic, and a second panel has the least margin that was found.
+    searched, the axis of lengths is logarithmic, and a second panel has the least margin that was found: the gap in
+    logits from the right label to a wrong one.
     """
     checked, states = run.main.result, run.learned.machine.states if run.learned.machine else 0
     margins = checked.least_margins
@@ -88,7 +89,7 @@ def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> Non
 
 
 def _draw_agreement(axes: Any, run: "Run", agreement: Sequence["Agreement"]) -> None:
-    """Draw the lengths that are counted, proved or sampled. A row of `agreement` has no `samples` if it is counted."""
+    """Draw the agreement at each length, which is proved, sampled, or counted over every word (`samples` is None)."""
     from cachestate.verification.accuracy import Accuracy  # it imports torch, which `--help` must not wait for
 
     checked, by_probability = run.main.result, run.main.spec is None
@@ -111,7 +112,7 @@ def _draw_agreement(axes: Any, run: "Run", agreement: Sequence["Agreement"]) -> 
         axes.plot(lengths, [row.share for row in rows], "x", color=ORANGE, markersize=3.5, label=legend)
         ends = [row.low for row in rows], [row.high for row in rows]
         axes.vlines(lengths, *ends, color=ORANGE, alpha=0.35, label="95% interval")
-    # The rows of an evaluation also have the accuracy of the best constant answer.
+    # Rows that measure accuracy against a specification also have that of the best constant answer.
     if constant := [(row.length, row.constant) for row in agreement if isinstance(row, Accuracy)]:
         axes.plot(*zip(*constant), "--", color="grey", linewidth=1, label="best constant answer")
     within = f"probability of a total variation within {run.options.tolerance:g}"

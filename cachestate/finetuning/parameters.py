@@ -82,7 +82,7 @@ class LibraryParameters(Parameters):
             for name, content in self.files(tensors).items():
                 Path(folder, name).write_bytes(content)
             model = read_model(folder, {}, MAX_WEIGHTS)
-        if not isinstance(model, Transformer):  # it loads as a black box if conversion does not reproduce its logits
+        if not isinstance(model, Transformer):  # it stays unconverted if conversion does not reproduce its logits
             raise Error("the fine-tuned weights no longer pass the conversion check; save the model in float32")
         return model
 

@@ -24,7 +24,8 @@ from cachestate.models.function_checks import coarsest
 from cachestate.util.errors import LimitError
 
 TRUSTED_PACKAGES = "torch.", "transformers.", "peft."  # their layers compute the same with a cache as without
-# Up to this many weights, cachestate's own forward pass is faster than the library's, and proofs are feasible.
+# Up to this many weights, cachestate's own forward pass is faster than the library's, and formal verification of the
+# model is feasible.
 SMALL_WEIGHTS = 20_000_000
 
 

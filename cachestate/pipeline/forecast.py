@@ -6,7 +6,7 @@ from cachestate.tasks.options import Options
 from cachestate.util.budget import HEADROOM, WORK_PER_SECOND
 from cachestate.util.progress import announce
 
-SLOW_WORDS = 100_000  # a model is slow if the whole budget pays for fewer words than this
+SLOW_WORDS = 100_000  # a model is slow if fewer words than this can be run in the time allowed
 
 
 def announce_speed(backend: MixedPrecisionBackend, options: Options, usual_seconds: float) -> None:

@@ -3,6 +3,7 @@
 The *pipeline* learns an automaton from the model and verifies it, in the stages that a `Schedule` gives, and a `Run` is
 its result. A *backend* computes the model's logits on words, and its *task* says how words become tokens and logits
 become labels. `options.certify` asks for a proof from the weights, and `options.vocab` gives names to the tokens.
+`options.task` is None unless the user says how each symbol and answer is spelt, as text or as a list of tokens.
 
 Weights are *converted* to cachestate's `Transformer` if possible, and the conversion is checked against the original
 module, `origin_of(model).live`, if there is one. A failed check raises `LogitMismatch`, whose `gap` is the largest
@@ -148,7 +149,8 @@ def _load(source: Any, options: Options, purpose: str | None, max_converted: int
 def _max_converted(options: Options, wants_weights: bool) -> int:
     """Return the most weights of a language model of `transformers` that is converted, and not run by that library.
 
-    Conversion serves proofs and analyses. Otherwise it pays only for a small model whose symbols are not text.
+    Proofs and analyses need conversion, as does the "cascade" engine, which finds the labels of all words from the
+    weights. Otherwise it pays only for a small model whose symbols are given as tokens, and not as text.
     """
     if wants_weights or options.engine == "cascade":
         return MAX_WEIGHTS

@@ -113,7 +113,7 @@ class TreePasses(Method):
         for (keys, values), layer in zip(self.pool, cache.layers):
             keys[:, :, new.start : new.stop] = layer.keys[:, :, len(context) :]
             values[:, :, new.start : new.stop] = layer.values[:, :, len(context) :]
-        self.work += self.cost.pass_work(1, len(new), len(context) + len(new))
+        self.work += self.cost.pass_work(1, len(new), len(context) + len(new))  # the estimated multiplications
         return logits.cpu()
 
     def _slots(self, like: Tensor) -> Tensor:

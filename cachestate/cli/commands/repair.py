@@ -47,7 +47,8 @@ def run(arguments: Namespace) -> int:
 def write_repair(repaired: "Repair", arguments: Namespace, *resume: str | None) -> int:
     """Write the model and the files that the flags ask for, print a summary, and return the exit code.
 
-    The files in `resume`, from which an unfinished run would go on, are removed once the model is written.
+    The exit code is `UNSETTLED` unless the model was proved to agree with the automaton. The files in `resume`, from
+    which an unfinished run would go on, are removed once the model is written.
     """
     from cachestate.cli.evaluation_summary import evaluation_summary
     from cachestate.evaluation import run_of

@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> int:
     """Extract each checkpoint's automaton into a CSV table, plot it if asked, and return the exit code.
 
     The plot shows the number of states, and the `exact_length` up to which model and automaton agree on every word.
-    With `--expect`, the table and the plot are of each checkpoint's accuracy against that specification instead.
+    With `--expect`, both show accuracy instead, against a specification of the right answers, such as an automaton.
     Checkpoints that fail give a warning, or an error if all of them do.
     """
     options_class = Options if arguments.expect is None else EvaluationOptions

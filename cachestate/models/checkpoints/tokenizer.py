@@ -1,7 +1,7 @@
 """Reading a model folder's tokenizer with `transformers`: the token names, and the tokens added around a text.
 
 They go into a `Config`, cachestate's record of a model, in which the *prompt* and the *suffix* are the fixed tokens
-before and after every input, and only a classifier has names for its `outputs`. `tokens` is always the size of the
+before and after every input, and only a classifier has names for its `outputs`. An integer `tokens` is the size of the
 model's vocabulary.
 """
 

@@ -32,13 +32,13 @@ from cachestate.verification.hypothesis import Hypothesis
 
 
 class ExhaustiveStage:
-    """Keeps an exhaustive test between stages, so that it can be continued with more budget.
+    """Keeps an exhaustive test between calls of `advance`, so that it can be continued with more budget.
 
-    If the task has an `accept` output, the model's label is a set of outputs, and the user's automaton says only
-    whether the set holds that one. So the test follows `hypothesis.detailed`, a version of the automaton with such sets
-    as labels; without `accept`, the two are the same. Up to `valid_length`, agreeing with `detailed` implies agreeing
-    with the user's automaton. The prefix tree takes over past that length, which is lowered if the model departs from
-    `detailed`.
+    If the task names an `accept` token, the model's label is the set of tokens that may come next, and the user's
+    automaton says only whether the set holds that one. So the test follows `hypothesis.detailed`, a version of the
+    automaton with such sets as labels; without `accept`, the two are the same. Up to `valid_length`, agreeing with
+    `detailed` implies agreeing with the user's automaton. The prefix tree takes over past that length, which is lowered
+    if the model departs from `detailed`.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class ExhaustiveStage:
         return evidence
 
     def evidence(self) -> list[Evidence]:
-        """Return what the test has found beyond the observations, with its counterexample confirmed."""
+        """Return what the test has found beyond the observations. A counterexample is run again at full precision."""
         test, wrong = self.test, self.test.wrong  # `wrong` has the differing words of the shortest length that has any
         if test.length == self.observations.length and wrong is None:
             return []
