@@ -171,8 +171,8 @@ class Trainer:
         """Sample words [word, position] of the training length.
 
         A process gives its own words. For labels, if `varies` is set, most words are instead of the kinds on which a
-        model would otherwise fail. Half of them linger in some of the automaton's states. A third follow runs and
-        skewed frequencies, as far as those stay out of the sink.
+        model would otherwise fail. Half of all words stay long in a few of the automaton's states. A third have long
+        repetitions or skewed symbol frequencies, except that a symbol which would enter a rejecting sink is redrawn.
         """
         source, symbols, length = self.source, len(self.alphabet), self.settings.max_length
         varied = lingering = np.zeros((0, length), np.int32)
@@ -248,12 +248,13 @@ class Trainer:
                 default does nothing.
             saves_last_step: Whether the checkpoint is also written when the run has finished.
         """
-        varies = stored_version(checkpoint) > 1  # a resumed run goes on with the kind of words that it began with
+        varies = stored_version(checkpoint) > 1  # a checkpoint of format 1 is resumed without the varied words
 
         def excess_loss(weights: Weights, rng: np.random.Generator) -> Tensor:
             return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng, varies)))
 
-        # The text that identifies the run in a checkpoint. Stored ones do not name the defaults of two settings.
+        # The text that identifies the run in a checkpoint. It must match existing checkpoints, so `position_encoding`
+        # and `auxiliary_loss` appear only if they differ from their defaults.
         description = f"{self.settings} {self.alphabet} {self.description}"
         description += f" {self.settings.position_encoding}" * (self.settings.position_encoding != "learned")
         description += " auxiliary loss" * self.settings.auxiliary_loss

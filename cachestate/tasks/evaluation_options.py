@@ -55,7 +55,8 @@ class EvaluationOptions(Options):
     def __post_init__(self) -> None:
         if self.myhill_nerode and self.threshold is None:
             object.__setattr__(self, "threshold", ACCEPTANCE_THRESHOLD)
-        # `accept` names the output that ends a word. With it, the model's top output is by default to be a legal move.
+        # `accept` names the output that ends a word. If it is given, the default rule for judging the model is "legal":
+        # the top output must be one that the specification allows next.
         if self.accept is not None and self.labels is None:
             object.__setattr__(self, "labels", "legal")
         super().__post_init__()
@@ -89,7 +90,10 @@ def parse_lengths(given: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class RepairOptions(EvaluationOptions):
-    """The options of the evaluations within `repair`, which could never end if the range had no proof."""
+    """The options of `repair`, which fine-tunes a model until it is proved to agree with a specification.
+
+    `max_length` does not default to "all", since `repair` could never finish if no proof method covered all lengths.
+    """
 
     @property
     def defaults_to_all_lengths(self) -> bool:

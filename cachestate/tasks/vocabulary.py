@@ -36,7 +36,10 @@ def encoding_of(model: Model, options: Options) -> SymbolEncoding:
 
 
 def text_encoding_of(model: Model, count: int, options: Options) -> TextEncoding:
-    """Return the encoding that the option `task` describes, for a model with `count` outputs."""
+    """Return the encoding in which symbols are text or lists of tokens, for a model with `count` outputs.
+
+    `options.task` gives the text or the tokens of each symbol and each answer.
+    """
     assert options.task is not None
     vocab, (ids, names) = config_of(model).vocab or (), outputs_of(model, count, options)
     classes = None if names == vocab else [name for _, name in sorted(zip(ids, names))]

@@ -101,7 +101,7 @@ def _task(model: Transformer | BlackBox, outputs: int, positions: int | None, op
         model.weights["unembed.W_U"].shape[1] if isinstance(model, Transformer) else count_named_outputs(model, outputs)
     )
     encoding = encoding_of(model, options) if options.task is None else text_encoding_of(model, outputs, options)
-    # A limit other than the one that was known at loading has been measured, and so is the model's own.
+    # `limited_by` says what set the limit on tokens. One that was not known at loading was measured on the model.
     limited_by = origin_of(model).limited_by if positions == limit_of(model) else "model"
     task = task_for(model, encoding, outputs, positions, limited_by, options)
     # With "support", a label is a set of outputs: by default those with a positive logit. Answers of several tokens are
@@ -116,7 +116,7 @@ def _converted_backend(model: Transformer, options: Options, float32_from: float
     config, memory, network = config_of(model), options.memory * 1e9, network_on(model, options.device)
     task = _task(model, model.weights["unembed.W_U"].shape[1], limit_of(model), options)
     is_causal = config.attention_dir == "causal"
-    # If the answer is read at the last token of a causal model, a sequence can be read from the row of a longer one.
+    # If answers are read at the last token of a causal model, one batch row also gives those of its prefixes.
     shares_rows = is_causal and config.read_at == "last" and config.pad_token is None
     method = (SharedPasses if shares_rows else SeparatePasses)(
         partial(_network_logits, network, columns_of(task), shares_rows), cost=Cost.of(network, memory)
@@ -124,7 +124,8 @@ def _converted_backend(model: Transformer, options: Options, float32_from: float
     exact = SequenceBackend(
         task=task, methods=(method,), kind="native", dtype=torch.float64, positions=model.positions, is_causal=is_causal
     )
-    # If the task file has only token lists, proofs get a second backend, for which each token is a symbol.
+    # Proofs about the model's labels need one token for each symbol. So if the task file gives lists of tokens and no
+    # text, they get a second backend, for which each token is a symbol.
     if (token_task := token_task_of(model, task)) is not None:
         by_token = ReferenceBackend.of(token_task, network, memory)
         own = own_forward_pass_of(model, by_token, options)
@@ -143,6 +144,7 @@ def _network_logits(
 ) -> Tensor:
     """Return the wanted logits [read, column] of ids [row, position], at those rows [read] and positions [read].
 
+    A *read* is one pair of a row and a position, and `columns` selects the logits that the answers need.
     Unless `is_read_anywhere`, `positions` is ignored, and each row is read as the model's `read_at` says.
     """
     ids, config = ids.to(network.device), network.config

@@ -121,7 +121,8 @@ class CounterexampleSearch:
     def next_words(self, archive: Archive) -> Tensor:
         """Return a round's words [word, position]: a few random ones, and mutations of archived ones."""
         mutator = self.mutator
-        # The archive's occupied cells, smallest margin first. A cell's index is length * groups + state % groups.
+        # The archive's occupied cells, smallest margin first. A cell holds one word, at the index
+        # length * groups + state % groups, so states that are equal modulo `groups` share a cell.
         cells = archive.ranked(max(self.shortest - SHORTER_PARENTS, 1), self.longest + 1, mutator.generator)
         lengths = cells // archive.groups
         weights = 1 / (torch.arange(len(cells), device=self.device) + RANK_OFFSET)

@@ -6,7 +6,8 @@ the automaton's label and the best other one. The families whose margin is least
 round, as many as the budget pays for. Once a word is wrong, bisection on k shortens it.
 
 The *backend* computes the model's logits, and its *task* says how they become labels. The *hypothesis* holds the
-automaton, and `Moves` is its transition table.
+automaton, and `Moves` is its transition table. A word is *wrong* if the model's label is not the automaton's. The
+budget limits the time and the *work*, an estimate of the number of multiplications.
 """
 
 from collections.abc import Iterator, Sequence
@@ -75,7 +76,7 @@ def pump(
             if search.shorten([families[row] for row in margins.argsort()], length) or length == longest:
                 break
             # Sort by the margin that is predicted for the next round, if it falls again by as much as in this one.
-            with np.errstate(invalid="ignore"):  # a word that is not scored has an infinite margin
+            with np.errstate(invalid="ignore"):  # a word with no label has an infinite margin
                 order = (margins - np.nan_to_num(before - margins).clip(0)).argsort(kind="stable")
             families, before, length = [families[row] for row in order], margins[order], min(2 * length, longest)
             bar.update()
@@ -98,7 +99,7 @@ class _Pumping:
         self.known: dict[int, float] = {}  # caches each word's margin by its hash, since a round asks for it twice
 
     def word_work(self, length: int) -> float:
-        """Estimate the work, in multiplications, of running one more word of that length."""
+        """Estimate the work of running one more word of that length."""
         return self.backend.labelling_work(length, is_enumerated=False) + 1
 
     def margins(self, words: Sequence[Symbols]) -> FloatArray:
