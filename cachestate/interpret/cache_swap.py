@@ -1,4 +1,4 @@
-"""Activation patching on the key-value cache, to find which part of it holds the automaton's state.
+"""Activation patching on the key-value cache, to find which part holds the state of the model's extracted automaton.
 
 Part of one prefix's cache is replaced with that of a *source* (or *donor*) prefix, which is in another state. The model
 then reads a continuation. If the patched part holds the state, the labels are those that would have followed the
@@ -129,8 +129,8 @@ def swap_table(
 ) -> list[dict[str, Any]]:
     """Patch each part of the cache in turn, and measure how often the labels then follow the source prefix.
 
-    Only those positions of the continuation count up to which it is legal after both prefixes, and at which the
-    unpatched model labels the two differently.
+    A position of the continuation counts only if neither word has entered the sink by then, and the unpatched model
+    labels the two differently there.
 
     Returns:
         A row of the JSON report for each part, with the fraction of those positions that get the source's label, and

@@ -1,4 +1,4 @@
-"""Probing classifiers: how much of the automaton's state the residual stream holds at the current position.
+"""Probing classifiers: how much of the extracted automaton's state the residual stream holds at the current position.
 
 Linear and MLP probes are trained on two thirds of the sampled words and tested on the rest. They are compared with the
 same probes on an *untrained twin* (the same architecture with random weights), and with *baselines*: tree ensembles

@@ -2,8 +2,8 @@
 
 It is loaded, put on the model's alphabet, and given labels in the same form as the model's. This module also decides
 whether its labels or its next-symbol probabilities (its *emissions*) are compared. It may be an `Automaton`, a
-`Weighted` automaton, a `World`, or a program in the RASP language. A *move* is a transition, and those that the
-specification leaves undefined lead to the state `automaton.missing`.
+`Weighted` automaton, a program in the RASP language, or a `World`: a machine given by a step function, such as a game.
+A *move* is a transition. An automaton's undefined moves lead to the state `automaton.missing`.
 
 A `Task` says how the model is read: its alphabet, the names of its outputs (logits), and its *readout*, the rule that
 turns logits into a word's label. With the readout `Argmax`, a label is the name of the top output. With `Support`, it
@@ -45,7 +45,7 @@ from cachestate.util.errors import Error, warn
 from cachestate.verification.word_sources import random_play
 
 NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # the most that a message lists
-# A large world is searched for a label along so many words, and then in a table of so many moves: a second or two.
+# The search for a large world's labels tries this many random words, and then this many transitions: a second or two.
 TRIAL_WORDS, TRIAL_MOVES = 16, 1_000_000
 FOR_LANGUAGE_MODEL = ', or give `labels="support"` with `threshold=0.05` to ask which words a language model allows'
 
@@ -55,10 +55,12 @@ class Expected:
     """A machine that the model is expected to compute."""
 
     name: str  # what messages and the printed result call it
-    # It is not minimised, and has its symbols in the model's order. A world that is too large to list is a `Spec`.
+    # It is not minimised, and has its symbols in the model's order. A world with too many states to list is a `Spec`,
+    # a machine that can only be stepped.
     machine: Automaton | Weighted | Spec
     compares_probabilities: bool = False  # whether its probabilities are compared, and not its labels
-    # The task in which to verify it by itself. None for an automaton that can be compared with the learned one.
+    # The task with which to test the model directly against it. None for an automaton that can instead be compared with
+    # the one that is learned from the model.
     task: Task | None = None
     # Its legal moves and the names of its states. They are set for a world, and if the options ask about legal moves.
     rules: Spec | None = None
@@ -79,7 +81,7 @@ class Expected:
 def expected_of(source: Any, task: Task, options: Options, named_after: Any = None) -> list[Expected]:
     """Return a list that holds the expected machine, or an empty list if `source` is None.
 
-    This runs before the extraction, so that a mistake in the specification costs no time.
+    This runs before an automaton is learned from the model, so that a mistake in the specification costs no time.
 
     Args:
         source: The specification, as a file, a name or an object that `load_source` takes; or None.
@@ -127,7 +129,7 @@ def _of_world(name: str, world: World, task: Task, options: Options) -> Expected
 
 
 def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> Expected:
-    """Return a specification that is verified by itself, in that task."""
+    """Return a specification against which the model is tested directly, with that task."""
     if isinstance(machine, Automaton):
         return Expected(name, _without_undefined_words(name, machine, task), task=task, rules=rules)
     if not (labels := _some_labels(machine, task)):
@@ -138,10 +140,10 @@ def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> 
 
 
 def _some_labels(spec: Spec, task: Task) -> list[str]:
-    """Return the labels along a few random words in range or, if those have none, of the states near the start."""
+    """Return the labels along a few random legal words or, if those have none, of the states near the start."""
     trace = spec.trace(random_play(spec, TRIAL_WORDS, task.max_length, generator(0, "labels")))
     labels = [trace.labels[index] for index in np.unique(trace.label_indices[:, int(not task.has_empty_word) :])]
-    if set(labels) <= {None}:  # in the table, state 0 is the start, and the sink has no label
+    if set(labels) <= {None}:  # `unroll` lists those states, with the start first and an unlabelled sink
         labels = [*unroll(spec, task.max_length, None, math.inf, TRIAL_MOVES)[0].labels[1:]]
     return [label for label in dict.fromkeys(labels) if label is not None]
 

@@ -26,15 +26,17 @@ class Claim:
     """The result of comparing the model with one machine, with what is needed to put it into words."""
 
     result: CheckResult
-    closing: str  # the last sentences: any ignored logits, any assumed architecture, and the floating-point precision
+    # The last sentences: which logits were ignored, if any; which architecture the weights were taken to have, if they
+    # came without code; and the floating-point precision.
+    closing: str
     as_typed: Callable[[str], str]  # turns a token name into the text that the user would type
     has_empty_word: bool  # whether the empty word is compared
     tolerance: float | None = None  # the total variation allowed between distributions; None for labels
     is_partial: bool = False  # whether the machine leaves some words unspecified
     needed_length: int = 0  # the least length by which words have reached every state of the specification
-    is_by_cascade: bool = False  # whether all agreement was proved by the cascade method, which merges equal caches
-    is_legal: bool = False  # whether the model's top output had to be a legal move, and not one given label
-    input_text: str | None = None  # the model's whole input for the counterexample, if a task file spells it
+    is_by_cascade: bool = False  # whether all agreement was proved by merging words' equal key-value caches
+    is_legal: bool = False  # whether the model's top output could be any symbol that the machine allows next
+    input_text: str | None = None  # the model's whole input for the counterexample, if symbols stand for text or tokens
     state: str | None = None  # the name of the counterexample's last state, if the machine is a game or the like
 
     @property
@@ -61,7 +63,7 @@ class Claim:
         return format_word([self.as_typed(symbol) for symbol in word])
 
     def with_length(self, refuted: Refuted) -> str:
-        """Return a counterexample followed by its length. A long one is given by its runs."""
+        """Return a counterexample followed by its length. A long one is abbreviated, as in "1 (0)^26475"."""
         length = f" ({counted(refuted.length, 'symbol')})" if refuted.length else ""
         noun = "the word " if refuted.length == 1 else ""  # else "wrong on 1" would read as a count
         return noun + format_runs(refuted.runs, self.as_typed) + length
@@ -241,7 +243,7 @@ def _about_longer_words(result: CheckResult) -> str:
     if result.is_tied:  # the label of some word of length `tie` depends on rounding
         word = f"a word of {counted(result.tie, 'symbol')}" if result.tie else "the empty word"
         return f" On {word}, two labels are within rounding of a tie."
-    searched = max((row["length"] for row in result.least_margins), default=0)
+    searched = max((row["length"] for row in result.least_margins), default=0)  # from a search for counterexamples
     search = f" A search up to {searched:,} symbols found no difference."
     search *= searched > max(result.exact_length, result.max_length)
     if result.exact_length >= result.max_length:  # no longer word was sampled

@@ -2,7 +2,8 @@
 
 Probabilistic and weighted automata are fitted to this corpus. A `Process` is either kind, seen as a predictor of the
 next symbol. The *backend* runs the model. Its `task` has the alphabet, the maximum word length, and `has_empty_word`,
-which says whether the first symbol is predicted. *Work* is the budget's unit, about one multiplication.
+which says whether the first symbol is predicted. A `Budget` limits time, memory and *work*, the amount of computation
+in units of about one multiplication.
 """
 
 from __future__ import annotations

@@ -12,6 +12,8 @@ its `size` is the number of nodes in its expression. The kinds of term used here
   `mark` is None.
 - `back(term, n)` is a term's value n positions back, `Last(term, mark)` its value at the last marked position, and
   `At(symbol, Position(), n)` the symbol at position n.
+- `Tabled` says which of its distinct vectors a head outputs, by lookup in a transducer. `Number` reads the names of
+  those values as integers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -122,9 +124,9 @@ def merge_two(terms: Terms, can_merge: Callable[[Term], bool]) -> Iterator[Terms
 
 
 def merge_remainders(terms: Terms) -> Iterator[Terms]:
-    """Yield the formula with two of its terms added or subtracted modulo k, where one is a head's tabled value.
+    """Yield the formula with two of its terms added or subtracted modulo k, where one is `Tabled`.
 
-    Both must take only the values 0 to k - 1, as the counters of a compiled model do.
+    Both must take only the values 0 to k - 1, as counters do in a transformer compiled from an automaton.
     """
     for (first, one), (second, other) in combinations(enumerate(terms), 2):
         (left, modulus), (right, other_modulus) = _as_remainder(one), _as_remainder(other)
@@ -139,7 +141,7 @@ def _as_remainder(term: Term) -> tuple[Term, int]:
         return term.of, term.modulus
     if not isinstance(term, Tabled):
         return term, 0
-    dag = term.node.levels
+    dag = term.node.levels  # the transducer, which is acyclic; `letter` [node, symbol] holds its outputs
     values = dag.letter[: dag.first[-2]]  # those of all transitions; the last layer of nodes has none
     texts = [term.format_value(value) for value in range(values.max() + 1)]
     if not texts or not all(text.isdecimal() for text in texts):

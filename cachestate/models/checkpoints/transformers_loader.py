@@ -98,7 +98,7 @@ def from_folder(source: Source) -> Transformer | BlackBox:
 
 
 def left_to_library(source: Source, fetch: Callable[[], Path], max_converted: int) -> BlackBox | None:
-    """Return a causal language model that is not worth converting, with its weights still unread; or else None.
+    """Return a black box, with its weights unread, for a causal language model too large to convert; or else None.
 
     `fetch` returns the folder, after downloading the weights if need be. Raise if the config alone shows that the model
     will be refused. `max_converted` is the most weights that a converted model should have.
