@@ -1,9 +1,9 @@
 """The image of an automaton under a substitution of token strings for its symbols, by the subset construction.
 
-The automaton is a Moore machine, whose output for a word is called its label. The image reads tokens, and gives the
-tokens of each word the answer token for that word's label. So a model that reads each symbol as several tokens agrees
-with the automaton if it agrees with the image. A token string that spells no whole word has no label in the image,
-which means that any answer is right there.
+The automaton is a Moore machine, whose output for a word is called its label. The image reads tokens. After the
+tokens of a word, it outputs the token that stands for that word's label. So a model that reads each symbol as several
+tokens agrees with the automaton if it agrees with the image. A token string that spells no whole word has no label in
+the image, which means that any answer is right there.
 
 With *feedback*, the model's answer after each symbol is appended to its input before the next symbol. The image expects
 the automaton's answers at those positions (teacher forcing). That is sound by induction on the length, since a model

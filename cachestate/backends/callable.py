@@ -32,7 +32,7 @@ FEW_TOKENS = 2**14  # to avoid recompiling, a batch is padded to the longest wor
 class LogitMismatch(Exception):
     """A faster way to compute logits disagrees with the model's own forward pass.
 
-    There are two such ways. One is cachestate's own forward pass on the model's weights. The other is to read the
+    There are two such ways. One is to run the model's weights with cachestate's code. The other is to read the
     logits of all prefixes of a word from a single call, which is wrong unless the model is causal.
 
     Attributes:
@@ -63,8 +63,8 @@ class CallableBackend(WholeWordBackend):
     def shares_prefixes(self) -> bool:
         """Whether one call gives the logits of all prefixes of a word.
 
-        The model must be causal, with the answer at the last token, and no fixed tokens
-        after the word (`encoding.suffix`, which is unrelated to the suffixes of a trie).
+        The model must be causal, with the answer at the last token, and no fixed tokens after the word
+        (`task.tokens.suffix`, which is unrelated to the suffixes of a trie).
         """
         return self.is_causal and self.task.tokens.reads_last and not self.task.tokens.suffix
 

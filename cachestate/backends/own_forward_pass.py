@@ -7,7 +7,8 @@ compared with the own pass on all short words, unless there are too many, and on
 margin (the distance in logits to another label) below which a word is run again by the model's own code.
 
 A *backend* computes logits on words. Its *task* gives the alphabet, the maximum length, and the *readout*: the rule
-from logits to a label. *Work* is in units of about one multiplication.
+from logits to a *label*, the model's answer. Its `kind` says whose code runs: cachestate's ("native"), that of the
+library "transformers", or a black box's. *Work* is in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ HALF_PRECISION_SAFETY = 4
 ALARM = 0.5  # after the first check, a gap above this share of the allowed error raises `LogitMismatch`
 ROUNDING_SAFETY = 4  # multiplies `rounding_tolerance`, since a substitute reorders every sum, not just a few
 NOISE_SAFETY = 4  # the noise is this times the largest gap between two ways of calling the model, typically 1 or 2 ulps
-# The work of the first check, before extraction starts. `check_up_to` tests longer words once a result covers them.
+# The work of the first check, before an automaton is learned. `check_up_to` later extends it to longer words.
 CHECK_WORK = 2 * WORK_PER_SECOND
 ALL_WORDS = 128  # a length with at most so many words is checked on all; so are lengths 1 and 2, if affordable
 CHECK_LOGITS = 2**20  # the most logits at one length: 8 MB in float64, of which the comparison holds a few copies
@@ -57,8 +58,8 @@ class OwnForwardPass:
     """The forward pass that decides labels, and what is known of the substitute's error against it.
 
     Attributes:
-        backend: Runs each word as a separate sequence. If the model's code is not available, it is cachestate's own
-            pass.
+        backend: Runs each word as a separate sequence. If the model's code is not available, it is cachestate's
+            float64 pass.
         dtype: The float type in which `backend` computes.
         gap: The largest difference seen between the logits of `backend` and of the substitute.
         noise: How far a logit may move with the way in which the model is called, such as the batch size.
@@ -113,15 +114,17 @@ class OwnForwardPass:
             own = _with_noise(OwnForwardPass(backend, dtype), backend)
         if is_own:
             return replace(own, backend=substitute)
-        substitute = substitute.with_referee(backend, np.inf)  # so that both see the same inputs
+        # If the model's answers are fed back into its input, `backend` chooses them, so that both see the same inputs.
+        substitute = substitute.with_referee(backend, np.inf)
         work = 0.0  # `words_work(count, length)` is the work of running that many words
         for last in range(task.max_length + 1):
             work += sum(one.words_work(_word_count(backend, last), last) for one in (backend, substitute))
-            if work > CHECK_WORK / (1 + substitute.merges_prefixes) and last > 1:  # half is left for the long words
+            # A substitute that `merges_prefixes` (runs a common prefix only once) leaves half the work for long words.
+            if work > CHECK_WORK / (1 + substitute.merges_prefixes) and last > 1:
                 last -= 1
                 break
         lengths = [*range(last + 1)]
-        if substitute.kind == "transformers":  # a cache may go wrong only on long texts
+        if substitute.kind == "transformers":  # a key-value cache may go wrong only on long texts
             lengths += {substitute.affordable_length(last)} - {last}
         if not (pairs := list(_logit_pairs(substitute, backend, lengths))):
             return own

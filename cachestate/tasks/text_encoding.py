@@ -1,8 +1,9 @@
 """Writes words in a model's tokens, where a symbol is a piece of text or a list of tokens.
 
-A *task file* (the option `task=`) gives the *parts* of the input, each as text or as a list of token names. The input
-for a word is the prompt, the word's symbols, the question and the suffix. The model then gives one of the file's
-`outputs` as its *answer*. A word is a tuple of symbol indices, and a list of answers is a tuple of output indices.
+A *task file* is the user's TOML file that gives the *parts* of the input, each as text or as a list of token names. The
+input for a word is a fixed prompt, the word's symbols, a fixed question, and a fixed *suffix* that opens the model's
+reply. The model then gives one of the file's `outputs` as its *answer*. A word is a tuple of symbol indices, and a list
+of answers is a tuple of output indices.
 
 Adjacent text is always tokenised as a whole, so a tokenizer may merge characters across two symbols. With `feedback`,
 the question, the suffix and the model's answer are also written after every symbol but the last. With `chat`, the

@@ -28,7 +28,7 @@ class Executor(Protocol):
 
     @property
     def pace(self) -> float:
-        """The speed relative to a single machine. A budget's work is set for one, so callers multiply it by this."""
+        """The speed relative to one machine. A budget's work assumes one machine, so callers multiply it by this."""
 
     @property
     def part_work(self) -> float:

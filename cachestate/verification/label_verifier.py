@@ -1,10 +1,10 @@
-"""Verifies a model's labels against a specification.
+"""Verifies a model's *labels* (its answers on words) against a *specification*, a machine that gives the expected ones.
 
-The stages compare labels that are already known, sample words, run every word, prove lower bounds on the margins (the
-gaps in logits between the expected label and the next best), and search for counterexamples. Each stage adds evidence,
-and none changes another's. The known labels are the *observations*. They cover all words up to some length, and come
-from one of two *engines*: "tree" runs a prefix tree of words, and "cascade" derives the labels from the weights, by
-merging equal key-value caches. Their `behaviour` maps each word to its label.
+Verification goes in *stages*. They compare labels that are already known, sample words, run every word, prove lower
+bounds on the margins (the gaps in logits between the expected label and the next best), and search for counterexamples.
+Each stage adds evidence, and none changes another's. The known labels are the *observations*. They cover all words up
+to some length, and come from one of two *engines*: "tree" runs a prefix tree of words, and "cascade" derives the labels
+from the weights, by merging equal or nearly equal key-value caches. Their `behaviour` maps each word to its label.
 
 The evidence so far is combined into a `CheckResult`. Every word agrees up to its `exact_length`, `differing` holds the
 lengths at which some word is known to differ, and `refutation` is the shortest known counterexample.
@@ -107,7 +107,7 @@ class LabelVerifier(Verifier):
         return audited(self.backend, self.evidence, self.scope)  # also checks the counterexamples for rounding error
 
     def compare_observations(self, budget: Budget) -> list[Evidence]:
-        """Compare the labels that are already known, and run the words that are suspected of differing."""
+        """Compare the labels that are already known, and run the words that were suggested as counterexamples."""
         backend, observations, suspects = self.backend, self.observations, list(self.settings.suspects)
         hypothesis, length = self.tabulated(min(observations.length, self.scope.max_length), Budget())
         evidence: list[Evidence] = [Covered(length, frozenset(), ())]  # every word up to `length` agrees
@@ -125,7 +125,7 @@ class LabelVerifier(Verifier):
                         backend, hypothesis, PrefixTree(backend, self.scope.max_length).grow(budget)
                     )
                 )
-        if observations.proposal is not None:  # unproved labels of longer words, from a cascade whose bounds failed
+        if observations.proposal is not None:  # labels of longer words, which the cascade's merges may have changed
             suspects += first_difference(backend.task, observations.proposal, hypothesis.automaton)
         # `confirm` runs a word, and returns its shortest wrong prefix, if any.
         return evidence + [

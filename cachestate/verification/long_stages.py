@@ -1,12 +1,14 @@
 """The verification stages that prove or refute a model's agreement with an automaton on long words.
 
-The other stages take one length at a time, and end at `scope.max_length`. These may go on to `scope.limit`, which can
+A *stage* is one method of testing or proof, and the *scope* is the range of word lengths to check. The other stages
+take one length at a time, and end at `scope.max_length`. These may go on to the scope's end, `scope.limit`, which can
 be infinite. Each is given `checked`, the result so far, and returns further evidence. In `checked`, every word agrees
 up to `exact_length`, and `is_exact` says that every word in the scope does.
 
 The *backend* computes the model's logits, and `backend.exact` runs its weights in float64 if they are known. The user's
 automaton is `hypothesis.automaton`. Proofs are about `hypothesis.detailed`, which has the labels as they are read from
-the logits: for example a set of next symbols, where the user sees only "accept" or "reject".
+the logits: for example a set of next symbols, where the user sees only "accept" or "reject". A *label* is the answer
+for a word, and its *margin* is its lead in logits over the next best.
 """
 
 import math
@@ -30,7 +32,7 @@ from cachestate.verification.one_block_stage import OneBlockStage
 from cachestate.verification.search.pumping import pump
 
 SHORT_WORDS = 64  # symbols; the methods that take one length at a time are enough for a scope that ends here
-MAX_BOUNDED = 512  # symbols; bounds that take one length at a time would need hours to get further
+MAX_BOUNDED = 512  # symbols; bounding the logits one length at a time would need hours to get further
 MAX_PUMPED = 2**16  # symbols; even a small model of two blocks takes a minute for one word of this length
 
 
@@ -70,7 +72,7 @@ class LongStages:
         if self.can_prove and (method := one_block_method(exact)) is not None:
             assert isinstance(exact, ReferenceBackend)
             with suppress(LimitError):  # the automaton is too large
-                # The space divides the words of all lengths into regions, and bounds the logits on each. The
+                # `space` divides the words of all lengths into sets, and bounds the logits on each. The
                 # conditions are the inequalities on the logits that each state's label demands.
                 space = SPACES[method](exact, endless_conditions(exact.task, self.hypothesis.detailed))
                 return OneBlockStage(self.backend, self.hypothesis, method, space, self.observations.margins[0])
@@ -78,7 +80,7 @@ class LongStages:
 
     def extend_by_windows(self, checked: CheckResult) -> list[Evidence]:
         """Return the best proof so far, extended to the whole scope, if it has newly reached `sufficient_length`."""
-        # A proof bounds each length up to `proof.length`, and holds up to `proof.reach`, which may be further.
+        # A proof has a margin bound for each length up to `proof.length`. It holds up to `proof.reach`, maybe further.
         proof, needed = checked.proof, self.sufficient_length
         return (
             [replace(proof, reach=self.scope.limit)]
@@ -90,7 +92,8 @@ class LongStages:
         """Prove a one-block model up to its first wrong word, or for every length. A later call continues the proof."""
         if self._one_block is None:
             return []
-        # Past this length, the automaton gives some word a label for which the model has no output. `ENDLESS` is never.
+        # Past this length, the automaton gives some word a label for which the model has no output. The length is
+        # `ENDLESS` if there is no such word.
         possible = self._one_block.space.model.conditions.length
         return self._one_block.advance(
             min(self._last_open(checked), possible if possible < ENDLESS else math.inf), budget

@@ -17,7 +17,7 @@ from cachestate.util.errors import Error
 
 
 def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program that labels each prefix of up to `length` symbols as the automaton does.
+    """Return a RASP program that gives each prefix of up to `length` symbols the automaton's label (Moore output).
 
     Its tokens are symbol indices, and it gives a label as `outputs[label]`, the index of that label's logit. Raises
     `Error` if the order of two symbols matters.

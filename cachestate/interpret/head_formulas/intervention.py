@@ -8,7 +8,7 @@ answer after a prefix) changes.
 
 The first words of the sample are held out for testing. The rest are the *pool*, on which formulas are chosen and from
 which sources are drawn. An *index* identifies a prefix of one of the words, as a flat index into [position, word]. A
-prefix is *live* if it has not entered the rejecting sink (labelled `user_sink`) of the model's extracted automaton.
+prefix is *live* if it has not entered the rejecting sink (labelled `user_sink`) of the automaton fitted to the model.
 
 The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
 *suffix*), and the *readout* that turns logits into labels. *Work* is the budget's unit, about one multiplication.
@@ -125,9 +125,9 @@ def draw_words(
 ) -> tuple[IntArray, int]:
     """Draw distinct live words [word, position], and return them with the number that are held out for testing.
 
-    If no word of that length is live, they enter the sink.
-    Half of `work` is for the one forward pass over the pool, and half for the repeated passes over the test words.
-    `schedule` gives the most words in the pool, and the most test words.
+    If no word of that length is live, words that enter the sink are drawn instead. Half of `work` is for the one
+    forward pass over the pool, and half for the repeated passes over the test words. `schedule` gives upper limits on
+    the numbers of words in the pool and of test words.
     """
     paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, stage="summaries")
     # `affordable` counts the words that can be drawn and run. `paths.work(n)` is the work of drawing n words.
