@@ -15,7 +15,7 @@ from cachestate.util.jit import compiled, in_place  # decorators that compile wi
 # The measured costs of trying one transition, and of computing one symbol's score at one position. They are in units of
 # *work*, each about one multiplication.
 WORK_PER_MOVE, WORK_PER_SCORE = 30, 400
-MAX_WEIGHTED_STATES = 16  # further states share these states' random weights, which are cheaper to draw
+MAX_WEIGHTED_STATES = 16  # the random weights in `lingering_walks` repeat after this many states, to save time
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ Words = IntArray | Tensor  # [word, position] symbol indices; a tensor is on the
 State = Any  # whatever a backend keeps about a batch of words of one length
 
 MAX_WORD_WORK = 2e9  # a tenth of a second: the most for one word, in sampling or in a counterexample search
-ENUMERATED_LENGTH = 7  # even a slow model can run all words of about this length, and is sampled to twice as far
+ENUMERATED_LENGTH = 7  # even on a slow model, all words of about this length can be run, and samples twice as long
 MAX_OVERHEAD = 0.1  # the share of a batch's work that may be per-call overhead; less would make batches take seconds
 ROUND_WORK = 4e9  # for the words that are sampled between two checks of the budget
 ROUND_WORDS = 4, 128  # the fewest and the most words in such a round
@@ -51,7 +51,7 @@ class Backend(ABC):
         task: How words become tokens, and logits become labels.
         cost: The coefficients from which work and memory are estimated. `Cost.per_token` makes simple ones.
         is_causal: Whether a token's logits are independent of later tokens.
-        merges_prefixes: Whether words that begin alike share that work in any call, and best if they come sorted.
+        merges_prefixes: Whether every call computes a prefix that words share only once. Sorting the words helps.
         kind: What runs the model: "native" (cachestate's own forward pass), "transformers" or "callable".
         token_backend: If symbols are lists of tokens, a backend that takes each token as a symbol, as proofs need.
     """
@@ -111,7 +111,10 @@ class Backend(ABC):
         return other
 
     def with_referee(self, referee: Backend, doubt: float) -> Self:
-        """If the model's answers are fed back to it, let `referee` choose each one whose margin is at most `doubt`."""
+        """Return a backend in which `referee` decides each fed-back answer whose margin is at most `doubt`.
+
+        This matters only if the task writes the model's answer after each symbol into its input before the next.
+        """
         return self
 
     def working(self) -> AbstractContextManager:

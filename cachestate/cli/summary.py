@@ -146,7 +146,7 @@ def findings(run: Run, claim: Claim, name: str | None) -> list[str]:
 
 
 def failing_input(claim: Claim) -> str:
-    """Return the model's input for the counterexample of a task file, on lines of its own so that it can be pasted."""
+    """If symbols stand for text or token lists, return the model's input for the counterexample, ready to paste."""
     return "" if claim.input_text is None else f"the model's input for that word:\n{claim.input_text}"
 
 
@@ -159,6 +159,8 @@ def _what_is_right(run: Run, claim: Claim) -> str:
         return f"on {claim.agreeing_words} (within {claim.tolerance:g} in total variation)"
     if proof is not None and check.certified_length >= check.exact_length:
         how = METHODS[proof.method]
+        # `SPACES` names the methods that bound over counts of symbols. Any other proof holds past the lengths that it
+        # bounded one by one (`listed_length`) only because of sliding-window attention.
         if proof.reach > proof.listed_length and proof.method not in SPACES:
             how += f" up to {proof.listed_length} symbols, past which the sliding windows see nothing new"
         if (margin := proof.least_margin) is not None and math.isfinite(margin):
@@ -205,7 +207,7 @@ def _what_is_open(run: Run, claim: Claim) -> str:
         why = "the run was interrupted"
     elif last == math.inf and first > check.max_length and (check.proof is None or check.proof.method not in SPACES):
         why = "no proof for every length was found; --max-length N asks only about words of up to N symbols"
-    elif last == math.inf and run.backend.kind != "native":
+    elif last == math.inf and run.backend.kind != "native":  # "native" means that cachestate runs the weights itself
         why = "a model that is only run gets no proof for every length; more --seconds settles a few more lengths"
     elif claim.tolerance is not None:
         why = "the budget of work or of memory ended; raise --seconds or --memory"
@@ -254,8 +256,8 @@ def how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     """Say how a model in another format was read, since a wrong prompt would spoil everything else.
 
     `model` and `settings` are the JSON report's entries of those names. The prompt and the suffix are the fixed tokens
-    before and after every word. A black box is a model that can only be called, and the "live" model is the user's
-    original, with which converted weights are compared.
+    before and after every word. A black box is a model that can only be called. `own.gap` is the largest difference
+    seen between the logits that were used and those of the model's own forward pass.
     """
     is_black_box, as_typed = model["kind"] == "black box", run.backend.task.as_typed
     if model["backend"] == "transformers":
@@ -269,7 +271,7 @@ def how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
         if model["conversion_error"] is not None:
             error = model["conversion_error"]
             parts[0] += f" (a converted copy of its weights gives logits within {error:.1e} of its own)"
-    if run.options.task is not None:
+    if run.options.task is not None:  # the user gave the prompt and each symbol's text in a file, with --task
         return parts[0]
     prompt, suffix = (format_word([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
     prompt = prompt if run.options.prompt_text is None else repr(run.options.prompt_text)
@@ -316,7 +318,7 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
 
 
 def agreement_table(run: Run) -> str:
-    """Return a table of the main rate of agreement at a few evenly spaced lengths. The report has all lengths."""
+    """Tabulate the rate of agreement in `run.main` at a few evenly spaced lengths. The report has all lengths."""
     agreement = run.main.result.agreement
     # A comparison has a `spec` if labels were compared, and none if probabilities were.
     heading = "agreement" if run.main.spec else f"probability of agreeing within {run.options.tolerance:g}"

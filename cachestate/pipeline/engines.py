@@ -82,7 +82,7 @@ def observe(
 
 
 def _why_no_network(backend: Backend) -> str:
-    """Say why a backend does not offer its weights. A "native" one has them, but then reads symbols as token lists."""
+    """Say why the cascade cannot use this backend. The kind "native" means that cachestate runs the weights itself."""
     return "symbols of several tokens" if backend.kind == "native" else "no weights that can be read"
 
 

@@ -1,8 +1,8 @@
 """One run of the pipeline: learn a machine from a model, and verify the model against it.
 
 The model is also verified against any *expected* machines, which the user supplies as specifications. If no small
-machine fits the model, the run diagnoses why. The `Schedule` gives each stage's share of the budget, which counts time
-and *work* (in units of about one multiplication).
+machine fits the model, the run diagnoses why. The `Schedule` divides the budget among these steps. The budget counts
+time and *work* (in units of about one multiplication).
 
 A *backend* computes the model's logits. A `MixedPrecisionBackend` runs most words quickly, in float32 if that pays. It
 also holds two slower ways: `exact` runs the weights in float64, or else the user's function, and `own` is the model's
@@ -201,7 +201,8 @@ def run_once(
     with the same kind of labels are verified together, so they share their parts.
     """
     task, settings = backend.task, settings_for(backend.task, options, executor)
-    # A machine is checked alone if it is compared by probabilities, or if it needs the model read by its own task.
+    # An expected machine is verified separately if it is compared by probabilities, or if it comes with a task in
+    # which to read the model (`one.task`).
     is_alone = [one.compares_probabilities or one.task is not None for one in expected]
     automata = [one.automaton for one, alone in zip(expected, is_alone) if not alone]
     for_learned = budget.part((1 + len(automata)) / (1 + len(expected)))
@@ -261,7 +262,7 @@ def finished_run(
     extracted: Checked,
     expected: list[tuple[Expected, Checked]],
 ) -> Run:
-    """Return the run, after checking `exact` against the model's own pass at every length that a claim is about."""
+    """Return the run, after comparing `exact` with the model's own pass up to the checks' greatest `exact_length`."""
     checks = extracted, *(checked for _, checked in expected)
     backend.own.check_up_to(
         backend.exact, min(max(checked.result.exact_length for checked in checks), backend.task.max_length)

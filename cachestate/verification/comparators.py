@@ -163,7 +163,7 @@ class _SetComparator(Comparator):
 
 
 class _NameComparator(Comparator):
-    """For labels that are not inequalities on the logits. They are read on the CPU and compared by name."""
+    """For all other labels: the model's labels are computed on the CPU, and compared with the expected strings."""
 
     @property
     def word_work(self) -> float:

@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> int:
     from cachestate.api import extract
     from cachestate.cli.summary import summary, with_statement
 
-    # `schedule` is not a flag, and is unrelated to `--scheduler`. `cli.main` sets it to each stage's share of the time.
+    # `schedule` divides the computation among the steps of learning and checking the automaton. It is set by
+    # `cli.main` rather than by a flag, and is unrelated to `--scheduler`.
     result = extract(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
     # `with_moves` includes the transition table, unless `--out` writes the automaton to a file. `with_statement`
     # appends a few sentences that state the result.

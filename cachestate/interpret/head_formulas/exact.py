@@ -13,8 +13,8 @@ A formula is a small machine too, such as a counter of *marked* positions (those
 if, on every transition of its product with the transducer, the head's input and the formula's value determine the
 head's output.
 
-Coarse formulas are preferred, so a count that is only used modulo 2 is reported as that. Only equality of vectors is
-used, so rotating the residual stream does not change the result.
+Formulas with few values are preferred, so a count that is only used modulo 2 is reported as that. Only equality of
+vectors is used, so rotating the residual stream does not change the result.
 """
 
 from collections.abc import Callable, Iterator
@@ -111,7 +111,7 @@ def _formulas(trace: HeadTrace) -> Iterator[ExactFormula]:
 
 
 def _distinguishes(trace: HeadTrace, marked: Callable) -> bool:
-    """Return whether the head attends to every marked position, and can tell those by their values.
+    """Return whether the head attends to every marked position, and can recognise those by their value vectors.
 
     That is, no value vector occurs both at a marked position and at an unmarked one that is attended to.
     """
