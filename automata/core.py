@@ -38,7 +38,8 @@ TOLERATED_EXCEPTIONS = 3  # a fit may always have this many, unless they are ove
 MAX_UNEXPLAINED = 0.1  # in a fit, the exceptions cost at most this fraction of the bits of the labels
 CONFIRMING_WORDS = 256  # a fit may be judged on only the examples up to some length, if there are this many
 CONFIRMING_SYMBOLS = 2  # that length must be at least this many symbols past the complete length
-STABLE_LENGTHS = 5  # for a fallback; counters and bounded stacks gain a state at least every second length
+# If the best candidate is no fit, another is tried only if the covers have its number of states at this many lengths.
+STABLE_LENGTHS = 5  # the covers of counters and bounded stacks gain a state at least every second length
 HORIZON_SYMBOLS = 4  # a fit is tested up to this many symbols past the complete length or the short words
 
 

@@ -1,8 +1,11 @@
 """Say in two or three sentences how a model computes its automaton's state, from the tested formulas for its heads.
 
 A *term* is a feature of a prefix, such as a count or an earlier symbol. A head's *summary* is a formula of a few terms
-for what the head reads, with the most informative first. The sentences say which terms determine the state, which heads
-read what, and how many of the model's answers (its *labels*) stay when every head is resampled by its formula.
+for what the head reads, with the most informative first. It is either *fitted* to sampled words, or *exact*: derived
+from the weights as one `Tabled` term, whose *value* numbers the distinct vectors that the head can read.
+
+The sentences say which terms determine the state, which heads read what, and how many of the model's answers (*labels*)
+stay the same when each head's output is taken from another prefix on which its formula has the same value.
 """
 
 from collections.abc import Sequence
@@ -27,7 +30,7 @@ def mechanism(heads: HeadAnalysis, has_sink: bool) -> list[str]:
 
     `has_sink` says that the automaton forbids some words, about which nothing is claimed.
     """
-    if heads.replaced is None:
+    if heads.replaced is None:  # the results of replacing the outputs of all heads at once
         return []
     named, state = [summary for summary in heads.summaries if summary.terms], _state_sentence(heads, has_sink)
     if all(summary.kind == NOT_NEEDED for summary in heads.summaries):
@@ -47,7 +50,7 @@ def mechanism(heads: HeadAnalysis, has_sink: bool) -> list[str]:
 
 def _state_sentence(heads: HeadAnalysis, has_sink: bool) -> str | None:
     """Say which terms determine the state, and on which words. Return None if no few terms were found."""
-    chosen = heads.state_terms
+    chosen = heads.state_terms  # `heads.level_sets` says how well these terms predict the state
     if not 0 < len(chosen.terms) <= MAX_STATE_TERMS or heads.level_sets is None or heads.replaced is None:
         return None
     if (length := heads.level_sets["exact_length"]) >= heads.replaced["length"]:

@@ -1,9 +1,9 @@
 """Turns a run's proof that a model agrees with an automaton into a certificate that `cachestate check` accepts.
 
 A certificate states a lower bound, for each word length, on the *margin*: the gap in logits between the expected label
-and the next best. The proof has one of three methods. "enumeration" runs all words, and "bounds" is a branch and bound
-on the weights. The *cascade* covers all words too, but merges prefixes whose key-value caches are equivalent. The
-*checker* is the code behind `cachestate check`, which proves the stated margins again.
+and the next best. Of the methods of proof, "enumeration" runs all words, "bounds" is a branch and bound on the weights,
+and two others branch on the counts of symbols. The *cascade* covers all words too, but merges prefixes whose key-value
+caches are equivalent. The *checker* is the code behind `cachestate check`, which proves the stated margins again.
 
 A `Run` holds the results of extracting and verifying an automaton. A `Task` says how the model is read: its alphabet,
 its tokens and its rule from logits to labels. A `Hypothesis` is the automaton that the model was verified against. Its
@@ -89,7 +89,10 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
 
 
 def _token_list_certificate(model: Transformer, hypothesis: Hypothesis | None, proof: Proved | None) -> dict[str, Any]:
-    """Return the certificate about single tokens, with the entry that restates it for the symbols of a task file."""
+    """Return the certificate for a model whose symbols are each written as text or as a list of tokens.
+
+    It is about `proof.image`, the automaton rewritten to read single tokens. Its entry "task" restates it for symbols.
+    """
     if hypothesis is None or not isinstance(proof, ProvedOnTokens):
         raise Error(
             'a task is certified only with `labels="argmax"`, and if words with the same tokens have the same label'
@@ -120,7 +123,7 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
         model_hash=hash_of(model),
         # The hash before the user named the tokens and outputs, so that the certificate also holds for the bare file.
         unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
-        task=replace(task, scope=UpTo(proof.listed_length)),  # the claim is about all words of up to that length
+        task=replace(task, scope=UpTo(proof.listed_length)),  # the longest length that gets a margin of its own
         automaton=hypothesis.detailed,
         margins=tuple(
             CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.listed_length + 1)
@@ -128,7 +131,7 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
         method=proof.method,
         # The splits that branch and bound chose, so that the checker need not search for them.
         hints=proof.hints.up_to(proof.length) if isinstance(proof, ProvedByBounds) else Hints(),
-        reach=proof.reach,
+        reach=proof.reach,  # the least of the margins also holds up to this length, which may be infinite
         splits=tuple(proof.search.splits()) if isinstance(proof, ProvedBySplits) else (),
     )
     return json.loads(json.dumps(to_dict(certificate)))

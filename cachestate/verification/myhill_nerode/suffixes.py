@@ -4,9 +4,9 @@ A language model is compared with a *world*: a state machine, such as a game, th
 The model *accepts* a suffix after a prefix if it gives each of its symbols a probability above a threshold. The world's
 *boundary* for a pair is the set of minimal suffixes that are legal after the first prefix and illegal after the second.
 
-The suffixes form a tree for each pair, and a *node* is a pair with one suffix. The model keeps two rows of state, such
-as key-value caches, for each node, so a suffix's symbols are run once however many longer ones begin with it. A branch
-is followed only as long as it can still change the pair's score.
+The suffixes form a tree for each pair, and a *node* is a pair with one suffix. For each node, the model's state (such
+as its key-value cache) is kept after both words, so a suffix's symbols are run once however many longer ones begin with
+it. A branch is followed only as long as it can still change the pair's score.
 """
 
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ class _Nodes:
 
 
 def output_probabilities(logits: Tensor) -> FloatArray:
-    """Return the softmax [..., output] over all of the task's outputs, including any that are not symbols."""
+    """Return the softmax [..., output] over all the logits, including any that do not stand for symbols."""
     require_finite(logits)
     return logits.double().softmax(-1).cpu().numpy()
 
