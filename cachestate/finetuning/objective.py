@@ -1,4 +1,4 @@
-"""The fine-tuning loss, which trains a model to agree with an automaton and to be easy to prove.
+"""The fine-tuning loss, which trains a model to agree with an automaton, and makes that agreement easy to prove.
 
 The first term penalises low margins. The label of each automaton state demands some inequalities on the logits, the
 `Conditions`. A word's *margin* is the amount by which the tightest of them holds, and is negative if the word is wrong.
@@ -28,7 +28,7 @@ from cachestate.tasks.readout import Support
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import IntArray
 
-MARGIN = 4.0  # the loss is softplus(MARGIN - margin), with margins rescaled so that each state's target equals this
+MARGIN = 4.0  # the loss is softplus(MARGIN - margin), after scaling each state's target margin to this
 SAFE_MARGIN = 50.0  # margins are capped here, since they are infinite in a state whose label demands nothing
 # The margin term and the spread term are each a mean over all positions, plus this multiple of a mean over each word's
 # worst position.
@@ -80,7 +80,7 @@ class Objective:
         # `scored_signs` keeps only the automaton's own constraints, while `signs` may get more below.
         self.scored_signs, scores = self.signs, self.scores_in_batches(original, sample)
         # A `Support` label is the set of outputs with a positive logit (if `is_linear`), or with a probability above a
-        # threshold. In the first case, outputs that the automaton never names must keep the sign of their mean logit.
+        # threshold. In the first case, outputs that labels ignore (not `is_scored`) keep the sign of their mean logit.
         if isinstance(self.readout, Support):
             usual = self._means(self.readout.scores(scores.logits), scores.states, scores.states >= 0)
             is_free = torch.from_numpy(~self.readout.is_scored) & self.signs.any(1, keepdim=True)
@@ -140,7 +140,7 @@ class Objective:
         return Scores(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
     def margins(self, scores: Scores) -> Tensor:
-        """Return the margins [word, scored prefix], rescaled so that each state's target equals `MARGIN`."""
+        """Return the margins [word, scored prefix], rescaled so that each state's target margin is `MARGIN`."""
         margins = self.readout.margins(scores.logits, self.signs[scores.states])
         return (margins.clamp(max=SAFE_MARGIN) * (MARGIN / self.wanted)[scores.states]).clamp(max=SAFE_MARGIN)
 

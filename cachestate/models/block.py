@@ -38,8 +38,8 @@ class Cache:
     keys: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head], with rotary positions applied
     values: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head]
     length: int  # the number of positions, including any fixed tokens such as <bos>
-    # [block][kv_head, position] where a head has no entry, because its part comes from a shorter prefix. Only
-    # `swap_cache` makes such a cache, and None means that every entry is there.
+    # [block][kv_head, position] True where a head has no key and value. That happens only when `swap_cache` (activation
+    # patching) mixes heads from prefixes of different lengths. None means that nothing is missing.
     missing: tuple[Tensor, ...] | None = None
 
     def map(self, change: Callable[[Tensor], Tensor], length: int | None = None) -> Cache:

@@ -1,9 +1,10 @@
 """The loop of `repair`: verify the model, fine-tune it on what the verification found, and verify it again.
 
-This is counterexample-guided training. Each round hands on the counterexample, if there is one, and the words at which
-the proof's bounds were weakest. A verification is a run of `evaluate` with a proof, on the model as it would be loaded
-after saving. Its `main` is the comparison with the expected automaton, whose `detailed` form has the labels as the
-logits give them. The *task* says how the model is read, and *work* is in units of about one multiplication.
+This is counterexample-guided training, until bounds on the logits prove that the model labels words as an automaton
+does. Each round hands on *suspects*: any counterexamples, and the words at which those bounds were weakest. A
+verification is a run of `evaluate` with a proof, on the model as it would be loaded after saving. Its `main` is the
+comparison with the expected automaton, the `hypothesis`. The *task* says how words become tokens and logits become
+labels. The *schedule* divides the budget among the methods of verification, in *work* (roughly, multiplications).
 """
 
 import hashlib
@@ -40,8 +41,8 @@ from cachestate.verification.evidence import Refuted
 from cachestate.verification.schedule import Schedule
 
 FORMAT, VERSION = "cachestate-repair", 1  # these identify the file from which a repair resumes
-MAX_WEIGHTS = 20_000_000  # training holds about ten copies of them, and no proof reaches such a model anyway
-MAX_SUSPECT_LENGTH = 10_000  # symbols; no longer counterexample could be trained on
+MAX_WEIGHTS = 20_000_000  # training holds about ten copies of the weights, and no proof reaches such a model anyway
+MAX_SUSPECT_LENGTH = 10_000  # symbols; a longer counterexample could not be trained on
 MIN_STEPS = 100  # a shorter round would hardly be past its warm-up
 TRAINING_SHARE = 0.7  # the most of the remaining budget for one round's steps
 TRAINING_TIME_SHARE = 0.85  # the same for the remaining time; it is larger, so that the work usually ends first
@@ -58,7 +59,7 @@ class Progress:
     tensors: Weights  # the latest values of the parameters
     best: Weights  # those with the highest `_standing`
     best_standing: list[float]
-    rate: float = RATE_IF_WRONG  # for the next round
+    rate: float = RATE_IF_WRONG  # the peak learning rate for the next round
     rounds: int = 0
     steps: int = 0
     suspects: list[list[int]] = field(default_factory=list)
@@ -79,7 +80,7 @@ class RepairRun:
 
 
 def is_proved(run: EvaluationRun) -> bool:
-    """Return whether a verification has a proof for its whole range."""
+    """Return whether a verification has a proof for all the word lengths that were asked for."""
     result = run.main.result
     return result.all_lengths or (result.is_exact and result.scope.is_covered_by(result.certified_length))
 
@@ -116,7 +117,7 @@ class _Repair:
             one.task or backend.task
         ):
             raise Error('`repair` needs an automaton\'s labels; give `labels="argmax"`, "legal" or "support"')
-        self.has_bounds = can_bound(backend.exact)
+        self.has_bounds = can_bound(backend.exact)  # `exact` runs the model, usually in float64
         named = model if options.vocab is None else model.with_vocab(options.vocab)
         self.parameters, self.config = parameters_of(named, source), config_of(named)
         self.budget = Budget.of(schedule.repair_seconds, options.seconds, options.memory, options.progress)
@@ -126,6 +127,7 @@ class _Repair:
         model, verified = self.verify(self.model, self.schedule.first_proof_seconds)
         task, hypothesis = verified.main.task, verified.main.hypothesis
         assert hypothesis is not None
+        # The inequalities that the logits must meet in each state. `detailed` has the labels as the logits give them.
         conditions = conditions_of(task, hypothesis.detailed)
         if (length := min(conditions.length, hypothesis.provable_length(task))) < task.max_length:
             raise Error(
@@ -207,7 +209,7 @@ class _Repair:
         budget, schedule = self.budget, self.schedule
         if seconds is not None:
             budget = budget.part(min(seconds * WORK_PER_SECOND / max(budget.work, 1), 1))
-            # Where bounds apply, a round's proof does not wait for every word to be run.
+            # If the model's logits can be bounded, most of the budget goes to that, and little to running every word.
             schedule = replace(schedule, label_stages=schedule.repair_stages) if self.has_bounds else schedule
 
         def attempt(backend: Any, options: Any, expected: Any, schedule: Schedule, _: Budget, executor: Any) -> Any:

@@ -51,7 +51,7 @@ class TaskFile:
 
     @property
     def allows_proofs(self) -> bool:
-        """Whether the input is made of token lists and each answer is one token, as a proof from the weights needs."""
+        """Whether all input parts are token lists and all answers single tokens, as formal verification requires."""
         return not self.has_text and all(isinstance(part, tuple) and len(part) == 1 for part in self.outputs.values())
 
 

@@ -1,4 +1,6 @@
-"""Restates a task whose symbols are lists of tokens as a task whose symbols are single tokens, as proofs need.
+"""Restates a task whose symbols are lists of tokens as a task whose symbols are single tokens.
+
+Only in that form can it be proved from the weights that a model gives words the same labels as an automaton.
 
 A *task* says how words are written in a model's tokens, and how its logits give a label. The original one comes from a
 *task file*: the input is a prompt, the tokens of each symbol, a question and a suffix, and the model then predicts an
@@ -31,7 +33,7 @@ def substitution_of(task: Task) -> Substitution:
     # With feedback, the question and the suffix follow every symbol, so they count among its tokens.
     closing = (file.question, file.suffix) if file.feedback else ()
     spellings = {symbol: names(part, *closing) for symbol, part in file.symbols.items()}
-    output_names = encoding.vocab if encoding.classes is None else encoding.classes
+    output_names = encoding.vocab if encoding.classes is None else encoding.classes  # set for a classifier
     answers = {label: output_names[output] for label, (output,) in zip(file.outputs, encoding.answers)}
     return Substitution(spellings, answers, file.feedback)
 

@@ -56,7 +56,7 @@ class Covered:
 
 @dataclass(frozen=True)
 class Enumerated(Covered):
-    """A `Covered` from the exhaustive test, which ran the words itself and did not reuse labels found in learning."""
+    """A `Covered` from the exhaustive test, which ran the words and did not reuse labels from automaton learning."""
 
     min_margin: float  # the smallest margin at the lengths before the first that differs
 
@@ -66,7 +66,8 @@ class Proved:
     """At each length in `margins`, every word gets the expected label with at least that margin."""
 
     # "cascade" (merging equal key-value caches), "bounds" (branch and bound), "enumeration" (running every word), or
-    # "counts" or "discounted counts" (branch and bound over counts of symbols, for a model of one block)
+    # "counts" (branch and bound over counts of symbols, for a model of one block). With ALiBi the last is called
+    # "discounted counts", since a symbol counts for less the further back it is.
     method: str
     margins: Mapping[int, float]
     float32_margin: float | None = None  # a margin that also allows for float32 rounding, if that was bounded

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
+from cachestate.automata.layered.rows import number_rows  # gives equal rows the same `number`
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.head_formulas.attention import Attention, attention_bias
 from cachestate.interpret.head_formulas.candidates import Terms
@@ -75,7 +75,7 @@ class HeadTable:
         return len(self.values) - len(self.scores)
 
     def attention(self) -> Attention:
-        """Rank the offsets, positions and symbols by attention, as if each key position held every symbol at once."""
+        """Rank distances back, positions and symbols by attention, as if each position held every symbol at once."""
         shares = torch.from_numpy(self.scores[:, :, self.prompt :]).flatten(2).softmax(2).mean(1)
         return Attention.of(shares.unflatten(1, (len(self.scores), -1)))
 

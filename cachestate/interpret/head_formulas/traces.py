@@ -12,7 +12,7 @@ import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.product import cache_class_product
-from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
+from cachestate.automata.layered.rows import number_rows
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.passes import PreparedModel, run_pass
 from cachestate.extractor.cascade.records import HeadProduct
@@ -64,6 +64,7 @@ def _trace(record: HeadProduct, memory: float) -> HeadTrace:
     # distinct pairs of an input class and a read. `record.letter` has each pair's output class, and `run.read_class`
     # the class of its read.
     inputs = run.query_states.reads[:, 0]
+    # `number_rows` gives equal rows the same number, and also returns the first row with each number.
     letter, first = number_rows(np.column_stack([inputs, record.letter]))
     input_class = inputs[first]
     return HeadTrace(

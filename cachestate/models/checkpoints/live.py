@@ -100,7 +100,7 @@ def _from_module(
     settings = settings_of(module) | dict(given)
     config = getattr(module, "config", None)
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
-        config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
+        config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one input at a time
     native = Caller(copied)
     # Rounding in half precision would hide a wrong conversion, or reject a right one. TransformerLens's
     # HookedTransformer, which is recognised by `d_vocab`, keeps its dtype in its config too, and so cannot be cast.
