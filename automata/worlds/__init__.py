@@ -1,1 +1,1 @@
-"""Worlds: machines that are given by their rules, and may have far too many states to list."""
+"""Worlds: state machines, such as games, that are given by their rules and may have far too many states to list."""

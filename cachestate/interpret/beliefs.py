@@ -50,7 +50,7 @@ class BeliefGeometry:
 
     @property
     def report(self) -> dict[str, Any]:
-        """The value of the "beliefs" key in the JSON report."""
+        """The value of the "beliefs" key in the JSON report of `cachestate explain`."""
         return {"states": self.machine.states, "prefixes": len(self.beliefs), "layers": self.layers}
 
 
@@ -90,7 +90,7 @@ def _generate_words(backend: ReferenceBackend, budget: Budget, rng: np.random.Ge
     def pick(step: int, probabilities: FloatArray) -> IntArray:
         return choose(pruned(probabilities, RARE / probabilities.shape[1]), rng)  # `pruned` drops the rare symbols
 
-    length, network = min(backend.task.max_length, LENGTH), backend.network  # `max_length` is the run's own limit
+    length, network = min(backend.task.max_length, LENGTH), backend.network  # `max_length` is the word length limit
     # The number of words is limited by the floats in their residual streams, and by the work of running them.
     by_memory = float_limit(budget.memory) / (length * (len(network.blocks) + 1) * network.tokens.shape[1])
     by_work = min(budget.work, MAX_WORK) / PASSES / backend.generation_work(length)

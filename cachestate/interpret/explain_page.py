@@ -53,8 +53,8 @@ class Overview:
     name: str  # of the model
     computes: str  # which automaton the model agrees with, and on which words
     fails: str  # where it does not
-    statement: str  # the whole verdict, with the arithmetic in which it holds
-    input_text: str | None  # the model's whole input for the counterexample, if a task spells it as text
+    statement: str  # the whole verdict, with the arithmetic (such as float64 or exact) in which it holds
+    input_text: str | None  # the model's whole input for the counterexample, if symbols stand for pieces of text
 
 
 def explain_page(
@@ -92,8 +92,9 @@ def explain_page(
         "differing": wrong_words[0]["word"] if can_step else None,  # the counterexample
         "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],  # a word near it that the model gets right
         "replaced": report["replaced"],  # the results of ablating all heads at once
+        # By length, how often the label stays when a prefix is replaced with the shortest word to the same state.
         "replacement": report["replacement"],
-        "idle": [head_name(head) for head in findings.heads.idle],
+        "idle": [head_name(head) for head in findings.heads.idle],  # heads whose output never reaches the logits
         "beliefs": belief_views(geometry) if geometry else None,
     }
     data |= _packed_terms(findings.heads, left_out) | _live_model(inputs, findings, left_out)
@@ -102,7 +103,7 @@ def explain_page(
         data,
         overview=overview,
         mechanism=findings.mechanism,
-        has_state_terms=bool(findings.heads.state_terms.terms),
+        has_state_terms=bool(findings.heads.state_terms.terms),  # the terms that decide the automaton's state
         predicts=is_language_model(task) and isinstance(task.readout, Argmax),
         symbols=f"the symbols {joined(quoted)}" if 1 < len(quoted) <= MAX_NAMED_SYMBOLS else None,
         has_weights=isinstance(inputs.backend, ReferenceBackend),
@@ -143,7 +144,7 @@ def _packed_readout(task: Task) -> dict[str, Any]:
 
 
 def _term_texts(heads: HeadAnalysis) -> list[list[str]]:
-    """Return the text of each head's terms [head][term], with the short names that the page defines."""
+    """Return the text of each head's terms [head][term], with long terms abbreviated to capital letters."""
     return [[heads.state_terms.text(term) for term in summary.terms] for summary in heads.summaries]
 
 

@@ -1,9 +1,9 @@
 """Run the interpretability analyses on a model and its extracted automaton, and collect their results.
 
-Any model gets the test in `replacement`, which only runs words. A model with converted weights also gets activation
-patching on a counterexample, swaps of key-value caches between prefixes, a formula (a *summary*) for what each
-attention head reads, and probes for the state. A counterexample (`refutation`) is a word to which model and automaton
-give different labels.
+Any model gets the *replacement* test: whether its label stays when a prefix is replaced with the shortest word that
+leads to the same state. A model whose weights cachestate can read also gets activation patching on a counterexample,
+swaps of key-value caches between prefixes, a formula (a *summary*) for what each attention head reads, and probes for
+the state. A counterexample (`refutation`) is a word to which model and automaton give different labels.
 
 The *backend* runs the model, and `has_cache` says that the model is causal and answers at its last token. A *task* says
 how words become tokens and how logits become labels. A `Budget` limits time and *work*, a count of arithmetic
@@ -43,7 +43,7 @@ MAX_WRONG_WORDS = 10  # that are listed; `cachestate evaluate` collects more
 # The report before any analysis has run. `HeadAnalysis` supplies the keys for the heads' summaries.
 EMPTY_REPORT: dict[str, Any] = HeadAnalysis().report | {
     "mechanism": None,  # how the model computes its state, in two or three sentences
-    "replacement": [],  # by length, how often a label stays with the cache of the state's shortest word
+    "replacement": [],  # the results of the replacement test, for each length of prefix
     "wrong_words": [],  # a few words to which the model and the automaton give different labels
     "wrong_word": None,  # the result of activation patching on the counterexample
     "why_wrong": None,  # that result in words, or why there is none
@@ -51,6 +51,7 @@ EMPTY_REPORT: dict[str, Any] = HeadAnalysis().report | {
     "separation": None,  # how far apart the residual stream keeps states that have the same label
     "swap": [],  # for each part of the cache, how often the labels follow the prefix from which it is swapped in
 }
+# The "live model" is a copy of the transformer that the page runs in the browser.
 NO_WEIGHTS_NOTE = (
     "The live model and the analyses of its heads and activations are left out. They need weights that "
     "cachestate can convert, and one token for each symbol."
@@ -86,7 +87,8 @@ class AnalysisInputs:
 class Findings:
     """The results of the analyses, which each add theirs."""
 
-    report: dict[str, Any] = field(default_factory=lambda: EMPTY_REPORT | {"left_out": []})  # `explain`'s own keys
+    # The analyses' keys in the report, to which the extraction's keys are added later.
+    report: dict[str, Any] = field(default_factory=lambda: EMPTY_REPORT | {"left_out": []})
     heads: HeadAnalysis = field(default_factory=HeadAnalysis)
     mechanism: list[str] = field(default_factory=list)  # the sentences of the report's entry of that name
     sample: Sample | None = None  # the words for the probes and plots, if the model can be probed

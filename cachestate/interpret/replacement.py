@@ -36,12 +36,12 @@ MIN_SAMPLES = 8  # at each length, however slow the model is
 class Replacement:
     """The results of the test."""
 
-    rows: list[dict[str, Any]]  # the report's "replacement", with one row for each length of prefix
+    rows: list[dict[str, Any]]  # one for each length of prefix, with the share of samples whose label stays
     wrong: list[Symbols]  # the sampled words to which the model does not give the automaton's label, shortest first
 
 
 def labels_of(backend: Backend, words: Iterable[Symbols], budget: Budget) -> dict[Symbols, str]:
-    """Return the model's label of each distinct word, as the user sees it.
+    """Return the model's label of each distinct word. For a model that accepts or rejects, it says only which.
 
     Raises:
         OutOfTime: If the budget's time runs out.
@@ -104,7 +104,8 @@ def _draw(
     Returns:
         Up to `count` whole words, each with its prefix's state and its own label. Words without a label are dropped.
     """
-    shares = PathSampler(automaton, length, sink).live_shares()[-1]  # [state] the share of the prefixes that end there
+    # [state] the share that end there, among the prefixes that are live (outside the sink)
+    shares = PathSampler(automaton, length, sink).live_shares()[-1]
     weights = np.divide(1, shares, out=np.zeros_like(shares), where=shares > np.finfo(float).tiny)
     prefixes = PathSampler(automaton, length, sink, weights).draw(count, rng)
     starts = states_along(automaton, prefixes)[:, -1]

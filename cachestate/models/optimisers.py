@@ -22,7 +22,7 @@ MAX_GRADIENT_NORM = 1.0
 
 
 def _is_matrix(name: str, tensor: Tensor) -> bool:
-    """Return whether the weight is an attention or MLP matrix: one of several axes in a numbered block, and no bias."""
+    """Return whether the weight is an attention or MLP matrix: in a block, with several axes, and not a bias."""
     return re.search(r"(^|\.)\d+\.", name) is not None and ".b_" not in name and tensor.dim() > 1 and tensor.numel() > 0
 
 

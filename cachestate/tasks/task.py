@@ -43,7 +43,7 @@ class Task:
 
     @property
     def max_length(self) -> int:
-        """The length of the longest word that is run."""
+        """The length up to which each word length is checked separately. The scope's `limit` may be greater."""
         return self.scope.max_length
 
     @property

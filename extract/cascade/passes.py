@@ -50,7 +50,8 @@ class PreparedModel:
     task: Task
     basis: Basis  # the model, rotated so that its weights are sparse if there is such a basis of the residual stream
     circuit: Circuit  # the live heads and neurons
-    prompt: list[FloatArray]  # [2 * blocks + 1][position, d_model] its residuals before each sublayer, and at the end
+    # [2 * blocks + 1][position, d_model] the prompt's residual vectors before each sublayer, and at the end
+    prompt: list[FloatArray]
 
     @staticmethod
     def of(backend: ReferenceBackend) -> "PreparedModel":
@@ -168,6 +169,7 @@ class _Pass:
         task, circuit = self.prepared.task, self.prepared.circuit
         number, merge = self.merger.merge(self.rows, circuit.output_sketch, self.prepared.prompt[-1])
         self.merger.check_budget(len(merge.kept.values) * len(task.outputs) * BYTES_PER_LOGIT)
+        # The empty word's label comes from the residual vector at the prompt's last position.
         empty_word = merge.prompt[-1:] if task.has_empty_word else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows

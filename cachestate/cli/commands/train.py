@@ -21,7 +21,9 @@ SETTINGS = {
     "batch": "the number of words in a batch (default: 64)",
     "seed": "the random seed (default: 0)",
 }
-CERTIFIED_STEPS = 1000  # before a repair, whose own steps teach more, since they are on the hardest words
+# With --certify, training is followed by a *repair*: fine-tuning until the model is proved to agree with the automaton
+# on every word that it takes. Fewer steps come before it, since its own steps are on the hardest words and teach more.
+CERTIFIED_STEPS = 1000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,7 +72,7 @@ def run(arguments: Namespace) -> int:
         for name in (*SETTINGS, "objective", "position_encoding", "rate")
         if name in arguments
     }
-    if certifies:
+    if certifies:  # the auxiliary loss encourages a previous-token head to form
         given = {"steps": CERTIFIED_STEPS, "auxiliary_loss": True} | given
         if isinstance(source, Automaton):  # it has labels, even if it also has probabilities
             given.setdefault("objective", "labels")
@@ -88,6 +90,7 @@ def run(arguments: Namespace) -> int:
     if certifies:
         from cachestate.api import repair
 
+        # The schedule holds the repair's time limit, which is shortened since training has used part of the time.
         options = {"seed": trainer.settings.seed, "progress": True, "schedule": arguments.schedule.after_training()}
         repaired = repair(model, arguments.source, checkpoint=repair_resume, **options)
         return write_repair(repaired, arguments, resume, repair_resume)
