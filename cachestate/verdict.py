@@ -49,10 +49,10 @@ class Verdict:
             None past a million symbols.
         counterexample_runs: That word as blocks of symbols, each with its number of repetitions.
         all_lengths: Whether agreement is proved for every length.
-        least_margins: For long words, the least `margin` (gap in logits to a wrong label) that a search has met between
-            each two powers of two, with its word's `length`.
-        counterexample_text: If the option `task=` spells symbols as text, the model's whole input for that word.
-            Otherwise it is None.
+        least_margins: For long words, the least `margin` (gap in logits to a wrong label) that a search has found among
+            the lengths from each power of two to the next, with its word's `length`.
+        counterexample_text: The model's whole input for that word, if each symbol stands for a piece of text or several
+            tokens (as set by the option `task=`). Otherwise it is None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
         expected_label: The same for the expected machine. With the option `labels="legal"`, which asks only that the
             model's top output be a legal move, it is the legal moves, joined by commas.
@@ -112,7 +112,8 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
         states = int(live_states(checked.hypothesis.automaton, None).sum())
     if isinstance(learned, Automaton) and expected.compares_probabilities:
         mapping = _mapping_by_emissions(learned, expected.process, run.options.tolerance)
-    # `expected.task` is set only if the expected machine reads labels from the logits otherwise than the learner does.
+    # `expected.task` is set only if the expected machine needs its own way of reading labels from the logits, so that
+    # it cannot be compared with the extracted automaton.
     elif isinstance(learned, Automaton) and expected.task is None:
         mapping = _mapping_by_labels(learned, expected.automaton, checked.task)
     reason = None if refuted else _why_unsettled(result, claim.needed_length)

@@ -1,15 +1,16 @@
 """Active automaton learning, for states that only words too long to enumerate can reach or distinguish.
 
 This is L* with Rivest and Schapire's handling of counterexamples. Each state has one representative prefix, and is
-identified by the model's labels after a list of suffixes. Equivalence queries are answered by sampling, and each
-counterexample adds one suffix.
+identified by the model's *labels* (its answers) after a list of suffixes. Equivalence queries are answered by sampling,
+and each counterexample adds one suffix.
 
 The target is the *core*: the small automaton that the model follows apart from its errors. So rare disagreements are
 tolerated. The result rests on samples, and is verified against the model afterwards.
 
 The *backend* runs the model, and `backend.exact` does so at full precision. Its `task` has the alphabet, the `readout`
-that turns logits into labels, and the label of the rejecting `sink`, if there is one. A word enters the sink when it
-goes on with a symbol that its label forbids. A *move* is a transition.
+that turns logits into labels, and the label of the rejecting `sink`, if there is one. A label may list the symbols that
+can come next, and any other symbol then leads to the sink. A *move* is a transition. The *budget* limits time and
+*work*, an estimated number of multiplications.
 """
 
 from collections.abc import Sequence

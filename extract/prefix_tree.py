@@ -1,4 +1,4 @@
-"""Run the model on every short word and store the labels in a prefix tree, for fitting an automaton.
+"""Run the model on every short word and store its answers (*labels*) in a prefix tree, for fitting an automaton.
 
 The prefix tree grows in *strides*. One stride extends every live word of the current length by every suffix of up to a
 few symbols. A *level* holds the words of one length. A label may say which symbols are allowed next, and any other

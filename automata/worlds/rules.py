@@ -23,7 +23,7 @@ from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.errors import LimitError
 
 MAX_TABLE_STATES = 20_000  # enough for a city's street map, and few enough to explore in about a second
-MAX_TABLE_DEPTH = 1000  # moves to the furthest state; this stops a stack before its states take much memory
+MAX_TABLE_DEPTH = 1000  # moves to the furthest state; this limits memory if states keep growing, as a stack does
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +54,8 @@ class TableRules(Spec):
     def automaton(self, labelling: Spec, sink: str | None) -> Automaton:
         """Return the automaton in which illegal moves lead to an added state with the label `sink`.
 
-        `labelling` gives the other labels. It must have the states of these rules. The automaton records the added
-        state as `missing`.
+        `labelling` gives the other labels. It must have the states of these rules. The automaton's field `missing`
+        holds the index of the added state.
         """
         states = len(self.delta)
         delta, labels = np.where(self.delta == ILLEGAL, states, self.delta).tolist(), labelling.label(np.arange(states))
@@ -130,6 +130,7 @@ class Relabelled(Spec):
         return self.rules.names(states)
 
     def work(self, count: int, length: int) -> float:
+        """Estimate the cost, in multiplications, of running the rules along `count` words of that length."""
         return self.rules.work(count, length)
 
 

@@ -48,7 +48,8 @@ def check_outputs(arguments: Namespace, *given: str | None) -> None:
 def files_of_model(model: str, out: str) -> list[str]:
     """Return the paths to check before a changed copy of a model is written to `out`.
 
-    A model that is no file comes back as a folder. If that exists, it may hold an earlier result, but no other weights.
+    If `model` is not a single file, the copy is written as a folder. If that folder exists, it may hold an earlier
+    copy, which is overwritten, but no other weights.
     """
     if os.path.isfile(model) or not os.path.exists(out):
         return [out]

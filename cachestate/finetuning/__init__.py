@@ -1,1 +1,1 @@
-"""Fine-tunes a model towards an automaton, so that its agreement can be proved by bounds."""
+"""Fine-tunes a model to agree with an automaton, so that the agreement can be proved by bounding the logits."""

@@ -16,7 +16,7 @@ from cachestate.models.block import HEAD_ACTIVATIONS, NO_NORM, Affine, Block, Ca
 from cachestate.models.config import UNLIMITED_POSITIONS, Config
 from cachestate.models.shapes import count_blocks
 
-LONG_INPUT = 64  # tokens; past this, the attention that a last block can skip is a large part of its time
+LONG_INPUT = 64  # tokens; past this, it pays to run only the last query in the last block, if only it is needed
 SINUSOID_BASE = 10_000.0  # as in "Attention is all you need"
 
 

@@ -1,5 +1,6 @@
 """Draws the words on which a model's agreement with a specification is measured, as the option `words` asks.
 
+A *specification* is a state machine in which each state has a *label*: the answer that the model should give there.
 For an explicit automaton, words are uniform over the paths that avoid its rejecting sink, or balanced so that each
 label has the same weight. A specification that has no table of states can only be stepped, so its words come from
 random play: each symbol is uniform over those that are allowed next. The model can also generate the words, or the user

@@ -1,11 +1,11 @@
 """Interval analysis that bounds how far the cascade's merges can move the logits.
 
-The *cascade* finds a transformer's label for every word in one *pass* through its blocks. It merges nearly equal
-vectors into *classes*, keeps one representative of each, and yields a record of each operation. This invariant is
-maintained from record to record: *on every word and at every position, each coordinate of the model's true residual
-vector is within `radius` of the row (the stored vector) that stands for it.* At the end, the radius bounds the error of
-every logit. If that error cannot close the smallest margin (the gap in logits between a word's label and the next
-best), then no merge has changed a label. docs/derivations.md derives each bound.
+The *cascade* finds a transformer's *label* (its answer) for every word in one *pass* through its blocks. It merges
+nearly equal vectors into *classes*, keeps one representative of each, and yields a record of each operation. This
+invariant is maintained from record to record: *on every word and at every position, each coordinate of the model's true
+residual vector is within `radius` of the row (the stored vector) that stands for it.* At the end, the radius bounds the
+error of every logit. If that error cannot close the smallest margin (the gap in logits between a word's label and the
+next best), then no merge has changed a label. docs/derivations.md derives each bound.
 
 A head is evaluated by *folding* one cache entry at a time into a running log Z and mean value. In such a step, `share`
 is the new entry's fraction of the attention weight, and `rest` is 1 - share. That pair of log Z and mean is a

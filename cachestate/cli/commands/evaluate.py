@@ -30,7 +30,8 @@ def run(arguments: Namespace) -> int:
     from cachestate.cli.evaluation_summary import evaluation_summary
     from cachestate.evaluation import run_of
 
-    # `schedule` holds each stage's share of the time. `cli.main` sets it; it is unrelated to Dask's `--scheduler`.
+    # `schedule` divides the computing budget among the checks, such as sampling and proving. `cli.main` sets it, and it
+    # is unrelated to Dask's `--scheduler`.
     evaluation = evaluate(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
     # `files` pairs each requested path with the function that writes it. The plot shows agreement by word length.
     files = outputs.reports_of(evaluation, arguments, partial(plot_agreement, run_of(evaluation), evaluation.expect))

@@ -3,8 +3,9 @@
 A formula is a few *terms*, such as counts or earlier symbols. They are chosen to predict what the head writes to the
 residual stream, and `explained` is the share of its variance that they explain, beyond position and last symbol. They
 are accepted only if they pass a resample ablation, which replaces the head's output with its output on another prefix
-that has the same position, last symbol and values of the terms. `kept` is the share of the model's labels that are then
-unchanged, and `kept_without` is that share with no terms. A formula *restores* the difference of the two.
+that has the same position, last symbol and values of the terms. `kept` is the share of the model's *labels* (its answer
+after each prefix) that are then unchanged, and `kept_without` is that share with no terms. A formula *restores* the
+difference of the two.
 
 A head's formula, with these results, is its *summary*. The summary's kind is FITTED if a formula passed, NOT_NEEDED if
 the ablation with no terms changes almost no label, and otherwise UNNAMED.
@@ -116,7 +117,7 @@ def _candidates(intervention: Intervention, head: Head, table: HeadTable | None,
     block, index = head
     if table:
         attention = table.attention()
-    else:  # `on_words` uses only the first few words, and the order is reversed because the test words come first
+    else:  # `on_words` uses only the first few words, so the order is reversed to avoid the held-out words
         attention = Attention.on_words(intervention.backend, block, index, intervention.words[::-1].copy())
     plain = plain_terms(intervention.symbol, attention)  # the terms that are built directly on the symbols
     return plain + composed_terms(intervention.symbol, earlier, plain, intervention.evaluator) if block else plain
