@@ -120,7 +120,7 @@ class _Thompson:
         """
         if isinstance(item, Anchor):
             if not (first if item.is_start else last):
-                raise Error("the pattern has an anchor inside it, which is not read")
+                raise Error("the pattern has an anchor inside it, which is not supported")
             return state
         if isinstance(item, Choice):
             return self.new_state(*(self.sequence(branch, state, first, last) for branch in item.branches))

@@ -28,7 +28,7 @@ TOKEN = re.compile(
 IGNORED = re.compile(r"(?:[ \t\n\r\f\v]|#(?:\\.|[^\\\n])*)*", re.DOTALL)
 QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 # How an error message names these refused tokens, after "the pattern has".
-UNSUPPORTED = {"\\b": "an anchor inside it", "\\B": "an anchor inside it", "(?>": "an atomic group"}
+UNSUPPORTED = {"\\b": "a word boundary", "\\B": "a word boundary", "(?>": "an atomic group"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def parse(pattern: str, flags: int) -> Choice:
             return group
         items, position = group.branches[-1], token.end()
         if token["refused"] or token["manner"] == "+":
-            raise Error(f"the pattern has {_feature_name(token)}, which is not read")
+            raise Error(f"the pattern has {_feature_name(token)}, which is not supported")
         if token["open"]:
             items.append(inner := Choice([[]]))
             groups.append((inner, _scoped_flags(flags, token["on"] or "", token["off"] or "")))

@@ -159,7 +159,11 @@ def _beliefs(
             return values, None, ["Beliefs are left out: they take a causal model whose probabilities have a low rank."]
         twin = untrained_twin(model, options.seed, backend.device)  # the control: the same architecture, untrained
         geometry = probe_beliefs(backend, twin, learned.machine, budget, generator(options.seed, "beliefs"))
-        return values, geometry, [] if geometry else ["Beliefs are left out, since the prefixes have too few of them."]
+        return (
+            values,
+            geometry,
+            [] if geometry else ["Beliefs are left out, since too few prefixes have distinct ones."],
+        )
     except OutOfTime:
         values = run.learned.spectrum.values.tolist() if run.learned.spectrum else []
         return values, None, [f"Beliefs are left out, since {why_out_of_time()}."]

@@ -124,6 +124,6 @@ def test_a_start_token_of_ones_own_is_no_symbol():
         return 1.0 - 2 * ((ids == 1).cumsum(1) % 2)
 
     given = {"vocab": [*"01^$"], "prompt": ["^"], "suffix": ["$"], "max_length": 4}
-    with pytest.warns(cs.Notice, match="no word holds"):
+    with pytest.warns(cs.Notice, match="so it is no symbol"):
         assert cs.extract(ones_are_even, expect="zoo:parity", **given).expect.ok
     assert cs.extract(ones_are_even, alphabet=[*"01^"], **given).automaton.alphabet == ("0", "1", "^")

@@ -168,7 +168,7 @@ def test_what_the_model_cannot_represent_is_not_called_proved(run, schedule, cau
     cs.train("regex:1(0|1)*", steps=0, width=8, heads=2, blocks=1, position_encoding="none").save("m.pt")
     task = "--expect", "regex:1(0|1)*", "--max-length", 8
     code, out, _ = run("repair", "m.pt", *task, "--out", "new.pt", "--report", "r.json", schedule=schedule)
-    assert code == 3 and "the best model so far" in out and "represent this task" in out
+    assert code == 3 and "the best model so far" in out and "represent this automaton" in out
     assert json.loads(Path("r.json").read_text())["repair"]["stopped"] == cause
     assert run("evaluate", "new.pt", *task)[0] == 1
 

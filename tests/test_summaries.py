@@ -167,7 +167,7 @@ def test_an_untrained_model_has_no_formula(scale):
 
 @pytest.mark.parametrize(
     ("kind", "seed", "spread", "why"),
-    [("llama", 102, 0.02, "only tips close calls"), ("gpt2", 310, 0.2, "no formula fits")],
+    [("llama", 102, 0.02, "matters only in near ties"), ("gpt2", 310, 0.2, "no formula fits")],
     ids=["even attention writes counts", "an automaton can list a short range"],
 )
 def test_what_untrained_models_have_by_nature_is_not_named(kind, seed, spread, why):

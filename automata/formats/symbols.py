@@ -37,7 +37,9 @@ def check_no_wildcards(symbols: Sequence[str]) -> None:
     """Raise on a wildcard or a shortened label, and warn about punctuation that may be meant as a wildcard."""
     for symbol in symbols:
         if WILDCARD.fullmatch(symbol):
-            raise Error(f'"{symbol}" stands for any other symbol, which is not read; write the moves on plain symbols')
+            raise Error(
+                f'"{symbol}" stands for any other symbol, which is not supported; write the moves on plain symbols'
+            )
         if len(symbol) < MAX_MATCHED_LENGTH and SHORTENED.fullmatch(symbol):
             raise Error(f'"{symbol}" is a shortened label, so symbols are missing; give a file that lists them all')
     # If the alphabet has other punctuation too, these marks are taken as plain symbols without a warning.

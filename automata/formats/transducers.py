@@ -82,12 +82,12 @@ def transducer_to_moore(start: Hashable, arcs: Sequence[Arc], finals: Mapping[An
 def _check_plain(text: str) -> None:
     """Raise on a flag diacritic, a wildcard or another special `@...@` symbol."""
     if FLAG_DIACRITIC.fullmatch(text):
-        raise Error(f"{text} is a flag diacritic, which is not read; foma's `eliminate flags` removes them")
+        raise Error(f"{text} is a flag diacritic, which is not supported; foma's `eliminate flags` removes them")
     if SPECIAL.fullmatch(text) and text not in EMPTY_MOVE and not ESCAPE.match(text):
         meaning = (
             "stands for any other symbol" if re.search("IDENTITY|UNKNOWN|DEFAULT", text) else "is a special symbol"
         )
-        raise Error(f"{text} {meaning}, which is not read; write the moves on plain symbols")
+        raise Error(f"{text} {meaning}, which is not supported; write the moves on plain symbols")
 
 
 def _symbol_or_none(field: str) -> str | None:

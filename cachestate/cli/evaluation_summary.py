@@ -76,7 +76,10 @@ def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, mo
         baseline = row.constant or 0
         constant = f"{about}{percentage(baseline if baseline > 0.999 else round(baseline, 3))} (always {answer})"
         rows.append([str(row.length), share, interval(row) if row.samples else "", constant, words])
-    return columns(rows if any(row[2] for row in rows[1:]) else [row[:2] + row[3:] for row in rows])
+    table = columns(rows if any(row[2] for row in rows[1:]) else [row[:2] + row[3:] for row in rows])
+    if any(row[4].startswith("every word") for row in rows):
+        table += '\nFor "every word", the accuracy is from the result above, and only the best constant is sampled.'
+    return table
 
 
 def _scores(scores: dict[str, Score], claim: Claim, threshold: float) -> str:

@@ -30,11 +30,11 @@ CONFIG = (
 )
 MAX_LENGTH = (
     "consider words of up to N symbols, or of all lengths (default: all that the model takes; "
-    "64 for a black box whose positions have no end)"
+    "64 for a black box with no limit on its length)"
 )
 TASK = (
     "a TOML file that spells each symbol and each answer as text or as a list of tokens, "
-    "with a prompt, a question, a chat template or feedback"
+    "with a prompt, a question, or a chat template"
 )
 LABELS = (
     "a word's label: the top output (argmax, the default), the set of outputs that may come next (support), "
@@ -175,7 +175,7 @@ def add_extraction(parser: ArgumentParser) -> None:
     )
     how.add_argument("--certify", action="store_true", help="prove the answer with bounds, or say where they fail")
     how.add_argument(
-        "--seconds", type=float, metavar="S", help="take at most S seconds (default: a fixed amount of work)"
+        "--seconds", type=float, metavar="S", help="take at most S seconds (default: a fixed amount of computation)"
     )
     how.add_argument("--memory", type=float, metavar="GB", help="the memory budget in gigabytes (default: 4)")
     how.add_argument(
@@ -194,7 +194,7 @@ def add_measures(parser: ArgumentParser) -> Any:
     group.add_argument(
         "--lengths",
         metavar="LIST",
-        help="measure accuracy at these lengths, as in 8,16,100-150 (default: all over the range)",
+        help="measure accuracy at these lengths, as in 8,16,100-150 (default: from 1 to --max-length)",
     )
     group.add_argument(
         "--samples", type=int, metavar="N", help="the words to draw for each length (default: up to 2000)"

@@ -208,7 +208,7 @@ def _what_is_open(run: Run, claim: Claim) -> str:
     elif last == math.inf and first > check.max_length and (check.proof is None or check.proof.method not in SPACES):
         why = "no proof for every length was found; --max-length N asks only about words of up to N symbols"
     elif last == math.inf and run.backend.kind != "native":  # "native" means that cachestate runs the weights itself
-        why = "a model that is only run gets no proof for every length; more --seconds settles a few more lengths"
+        why = "a black box gets no proof for every length; more --seconds settles a few more lengths"
     elif claim.tolerance is not None:
         why = "the budget of work or of memory ended; raise --seconds or --memory"
     else:
@@ -262,8 +262,8 @@ def how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     is_black_box, as_typed = model["kind"] == "black box", run.backend.task.as_typed
     if model["backend"] == "transformers":
         is_cached = run.backend.merges_prefixes
-        parts = [f"the model was run by transformers, {'over its cache' if is_cached else 'in plain passes'}"]
-        parts[0] += f" (with logits within {run.backend.own.gap:.1e} of a plain pass)" * is_cached
+        parts = [f"the model was run by transformers, {'over its cache' if is_cached else 'without a cache'}"]
+        parts[0] += f" (with logits within {run.backend.own.gap:.1e} of those without it)" * is_cached
     elif is_black_box:
         parts = [f"the model was called as a black box (it tested as {'' if model['causal'] else 'not '}causal)"]
     else:

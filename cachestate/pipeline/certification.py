@@ -95,7 +95,7 @@ def _token_list_certificate(model: Transformer, hypothesis: Hypothesis | None, p
     """
     if hypothesis is None or not isinstance(proof, ProvedOnTokens):
         raise Error(
-            'a task is certified only with `labels="argmax"`, and if words with the same tokens have the same label'
+            'with `task=`, a certificate needs `labels="argmax"`, and one label for all words with the same tokens'
         )
     certificate = certificate_data(model, proof.token_task, proof.image, proof.token_proof)
     if proof.method == "enumeration":

@@ -50,7 +50,7 @@ def observe(
                     "rounding that could change a label",
                 )
         except NoClusters:
-            reason = "caches that do not fall into clean classes"
+            reason = "caches that do not fall into well-separated classes"
         except LooksAhead:
             reason = "a head that looks ahead"
 

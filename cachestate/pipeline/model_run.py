@@ -131,7 +131,7 @@ def _load(source: Any, options: Options, purpose: str | None, max_converted: int
     the closing tokens. `purpose` names what the weights are needed for, or is None if a black box will do.
     """
     if purpose and options.task is not None and not options.task.allows_proofs:
-        raise Error(f"{purpose} needs a task whose parts are lists of token names, with one token for each answer")
+        raise Error(f"{purpose} needs `task=` to give lists of token names, not text, and one token for each answer")
     model = load(
         source,
         ModelDescription(config=options.config, tokenizer=options.tokenizer, max_converted=max_converted),

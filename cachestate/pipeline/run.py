@@ -180,7 +180,7 @@ def run_pipeline(
                 elif isinstance(backend.exact, CallableBackend):  # a black box, which was taken to be causal
                     backend = _one_call_per_word(backend.exact)
                 elif backend.kind == "transformers" and backend.exact is not backend.definitive:
-                    warn("on some words the model's cache gives other logits than a plain pass, so it is not used")
+                    warn("on some words the model gives other logits with its cache than without, so it is not used")
                     backend = MixedPrecisionBackend(backend.definitive, replace(backend.own, tolerance=None))
                 else:
                     raise

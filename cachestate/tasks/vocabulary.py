@@ -59,7 +59,7 @@ def _symbols(model: Model, vocab: Sequence[str], ends: set[int], options: Option
         symbols = [token for token, name in enumerate(vocab) if token not in special and not is_marker(name)]
         if (dropped := ends.intersection(symbols)) and len(dropped) < len(symbols):
             listed = " or ".join(vocab[token] for token in sorted(dropped))
-            warn(f"no word holds {listed}, which stands around the words; if it is a symbol too, give `alphabet=`")
+            warn(f"{listed} is in the prompt or the suffix, so it is no symbol; if it is one too, give `alphabet=`")
             symbols = [token for token in symbols if token not in dropped]
     if len(symbols) > MAX_SYMBOLS:
         raise LimitError(f"the model has {len(symbols):,} tokens; choose at most {MAX_SYMBOLS:,} with `alphabet=`")

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from cachestate.repaired import Repair
 
 WHY_UNPROVED = {
-    "budget": "the budget ended; more time may help, unless its architecture cannot represent this task",
-    "stalled": "it is often wrong and hardly learns, so its architecture may not represent this task at this length",
+    "budget": "the budget ended; more time may help, unless its architecture cannot represent this automaton",
+    "stalled": "it is often wrong and hardly learns, so it may be unable to represent this automaton at this length",
     "diverged": "the loss stopped being a finite number",
 }
 

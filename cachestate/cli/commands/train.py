@@ -47,7 +47,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--rate", type=float, default=SUPPRESS, help="the peak learning rate (default: 0.01)")
     parser.add_argument(
-        "--certify", action="store_true", help="then repair the model until it is proved, as `repair` does"
+        "--certify",
+        action="store_true",
+        help="then fine-tune the model until it is proved to give the source's labels, as `repair` does",
     )
     flags.add_reports(parser)
 

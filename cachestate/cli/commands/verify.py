@@ -1,4 +1,4 @@
-"""Compile, save, load and extract, and compare the answer with the source."""
+"""Compile an automaton into a transformer, extract one from the saved weights, and compare the two."""
 
 from argparse import ArgumentParser, Namespace
 

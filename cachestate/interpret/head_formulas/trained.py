@@ -145,7 +145,7 @@ def _fit_and_test(search: Search, summary: Summary, candidates: Sequence[Term], 
         return replace(unnamed, text="no formula fits")
 
     if isinstance(terms[0], Count | Sum) and intervention.logit_effect(head) < MIN_LOGIT_EFFECT:
-        text = f"it follows {terms[0].text()}, as any head that attends evenly does, but only tips close calls"
+        text = f"it follows {terms[0].text()}, as any head that attends evenly does, but matters only in near ties"
         return replace(unnamed, text=text)
 
     if coarse := _coarser(search, head, terms, candidates, share, kept_without):

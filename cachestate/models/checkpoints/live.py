@@ -207,7 +207,7 @@ class _Converter:
             is_superseded = self.obstacle in (None, UNUSUAL_LAYERS) or self.is_about_tensors
             self.obstacle = missed if is_superseded else f"{self.obstacle}; {missed}"
         if self.obstacle:  # a "summary" is a formula for what an attention head computes
-            warn(f"this module is called as a black box, so it gets no proofs and no summaries: {self.obstacle}")
+            warn(f"this module is called as a black box, so it gets no proofs or head formulas: {self.obstacle}")
         return box
 
     def conversions(self) -> Iterator[Transformer]:
