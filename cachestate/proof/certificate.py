@@ -4,9 +4,9 @@ A certificate claims that a model agrees with an automaton on all words up to a 
 anyone, so every field is validated. Each function of `fields` returns a JSON value if it has the named type, and raises
 `Rejected` otherwise: `items` is a list, `record` an object with given keys, and `index` a non-negative integer.
 
-Its *task* holds that length, and the tokens that stand for a word: a fixed prompt, one token for each symbol, and a
-fixed suffix. `read_at` says at which token the logits are read, skipping any `pad_token`, and the *outputs* are the
-entries of the logit vector that are used. The task's *readout* turns them into a label, in one of four ways:
+A certificate's *task* holds that length, and the tokens that stand for a word: a fixed prompt, one token per symbol,
+and a fixed suffix. `read_at` says at which token the logits are read, skipping any `pad_token`, and the *outputs* are
+the entries of the logit vector that are used. The task's *readout* turns them into a label, in one of four ways:
 
 - "argmax": the label is the top output.
 - "legal": the automaton's label is a set of outputs, and the top output must be in it.
@@ -33,7 +33,8 @@ from cachestate.tasks.task import Task
 from cachestate.util.errors import Error
 
 FORMAT, VERSION = "cachestate-certificate", 3
-# How the claim is checked: by merging equal key-value caches, by branch and bound, or by running every word.
+# How the claim is checked, in order: by merging equal key-value caches, by branch and bound over sets of words, by
+# running every word, or by branch and bound over counts of symbols, which are plain or weighted by ALiBi's decay.
 METHODS = "cascade", "bounds", "enumeration", "counts", "discounted counts"
 KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
@@ -56,7 +57,7 @@ class Certificate:
     hints: Hints  # for the method "bounds", the choices with which to repeat its branch and bound; otherwise empty
     # The claim also holds up to this length, which may be infinite, with the least of those margins.
     reach: float = -1
-    splits: tuple[int, ...] = ()  # for the methods by counts, the axis along which each region was split
+    splits: tuple[int, ...] = ()  # for the last two `METHODS`, how each node of the search tree was split
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:

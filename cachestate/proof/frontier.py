@@ -1,8 +1,9 @@
 """The frontier of branch and bound: the stack of regions (sets of words) that are still to be bounded.
 
-A region is a set of paths through the *trellis*, the layered DAG of all words. For each transformer block it also has a
-box, in which the attention output at the last token must lie. *Propagating* a region computes its abstract activations
-(sets that enclose those of all its words), and *fits* each box: shrinks it around the outputs that can occur.
+A region is a set of paths through the *trellis*, the layered DAG of all words, whose edges have *letters* (symbol
+indices, or a mark for a fixed token before or after the word). For each transformer block a region also has a box, in
+which the attention output at the last token must lie. *Propagating* a region computes its abstract activations (sets
+that enclose those of all its words), and *fits* each box: shrinks it around the outputs that can occur.
 
 `Regions` is a batch of regions. Each is a `node` of a binary tree of splits, below an unsplit `root`. A child that
 differs from its parent only in the last block's box reuses the parent's activations.

@@ -59,7 +59,8 @@ class Resolution:
     cell_depth: int  # an edge has up to 2 ** this cells
     by_head: bool = False  # whether a region has a box for each head's output; only for models of one block
     counted: int = 0  # the leading positions at which the second block's table is exact; see `count_classes.py`
-    constrained: bool = False  # whether ranges are bounded over the words themselves; see `domains/reachable.py`
+    # Whether each neuron's input is bounded over the attention outputs that words can give, and not over their box.
+    constrained: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,11 @@ class Pieces:
 
 @dataclass(frozen=True)
 class _Entries:
-    """Some entries of a table. Each has a copy of an edge, a box for its key and value, and the letters it needs."""
+    """Some entries of a table. Each has a copy of an edge, and a box for its key and value."""
 
     edges: Edges
     boxes: Boxes
-    requirements: Requirements
+    requirements: Requirements  # the letters that a word must have, by position, for each entry to apply to it
 
 
 # Given a block and its pieces, returns a pair for each piece to split: its node in `Tables.forest`, and the split.
@@ -117,6 +118,7 @@ class Tables:
             len(hints), len(self.trellis.edges)
         )
         self.filled = [0] * len(self.heads)  # [block] the number of positions in its table
+        # Lists the prefixes by their counts of tokens, for a model in which those determine the first block's output.
         self.classes = CountClasses(backend.network, self.trellis, self.heads[1]) if resolution.counted else None
 
     def frame(self, hint: FrameHint) -> Frame:
@@ -188,8 +190,8 @@ class Tables:
                 for node, split in splits:
                     self.forest.split(node, split)
                 regions, is_leaf = batch.regions, ~self.forest.is_split(batch.regions.node)
-                # A sharp head needs a long chain of letter splits, each of which settles one side. Such splits do not
-                # multiply the pieces, and so are not counted in the depth.
+                # A head with sharply peaked attention needs a long chain of splits by letter, each with one child that
+                # is a leaf. Such splits do not multiply the pieces, and so are not counted in the depth of the tree.
                 regions.depth[np.isin(regions.parent, regions.parent[is_leaf & (regions.parent >= 0)])] -= 1
                 frontier.push_children(batch, self.forest)
                 if len(leaves := np.flatnonzero(is_leaf[rows])):

@@ -1,8 +1,8 @@
 """Which models can be proved to agree with an automaton on words of every length, and by which method.
 
 All of them are causal, are read at the last token, and have no learned position embeddings. A model of one block is
-proved by branch and bound over its (discounted) counts of symbols. For a model with a sliding window in every block, a
-proof up to some finite length is enough.
+proved by branch and bound over a word's counts of symbols, which with ALiBi are discounted by distance from its end.
+For a model with a sliding window in every block, a proof up to some finite length is enough.
 
 A *backend* holds the model and the `task`, which says how words become tokens and logits become labels. `can_bound`
 says whether the prover supports both. `Conditions` holds an automaton's transitions, and its labels as inequalities on

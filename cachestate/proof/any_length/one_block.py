@@ -1,9 +1,10 @@
 """Lower bounds on the margin of a one-block model, over sets of words that are given by their masses.
 
-A token's *mass* is how often it occurs in a word or, with ALiBi, the sum of its distance discounts. The masses and the
-last token (the *query*) determine the logits. A *margin* is how far the logits are from violating the `Conditions`, the
-inequalities that the label of an automaton's state demands. A *region* is a set of words with one query and one label.
-Its masses lie in a zonotope: a centre plus generators, each scaled by a *noise symbol* in [-1, 1].
+A token's *mass* is how often it occurs in a word. With ALiBi, each occurrence is weighted in proportion to
+exp(-slope * distance from the end). The masses and the last token (the *query*) determine the logits. A *margin* is how
+far the logits are from violating the `Conditions`, the inequalities that the label of an automaton's state demands. A
+*region* is a set of words with one query and one label, which branch and bound may split. Its masses lie in a zonotope:
+a centre plus generators, each scaled by a *noise symbol* in [-1, 1].
 """
 
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class OneBlock(FirstBlock):
         """A matrix M [width, width] such that |d M| estimates the effect of a change d to the stream before the MLP.
 
         It has |d M|^2 = |d|^2 + |d N|^2, where N [width, neuron] is the MLP's input weights, scaled by the norm's gain
-        and by the length of each neuron's output weights. It only steers the choice of axes and splits.
+        and by the length of each neuron's output weights. It only steers how regions are enclosed and split.
         """
         block, stream = self.block, self.x + self.written.mean(1).sum(0)
         gain = scale_and_shift(block.norm2, stream)[0] / (stream.square().mean().sqrt() if block.norm2.kind else 1)

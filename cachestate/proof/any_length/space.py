@@ -57,7 +57,7 @@ Batch = TypeVar("Batch", bound=Regions)
 class Space(ABC, Generic[Batch]):
     """Covers the non-empty live words, which are those that have not entered the automaton's rejecting sink."""
 
-    model: OneBlock  # bounds the margins, given a zonotope around the words' (discounted) counts of tokens
+    model: OneBlock  # bounds the margins, given a zonotope around the words' token counts, plain or weighted by ALiBi
     noise: int  # the number of generators, or noise symbols, of that zonotope
     axes: int  # the number of ways to split a region
 

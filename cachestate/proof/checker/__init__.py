@@ -36,7 +36,7 @@ METHODS: dict[str, Callable[[Claim], None]] = {
     "bounds": check_regions,  # replay a branch and bound over sets of words
     "enumeration": check_enumeration,  # run every live word
     "counts": check_splits,  # replay a branch and bound over counts of symbols, for one block without positions
-    "discounted counts": check_splits,  # the same for one block with ALiBi
+    "discounted counts": check_splits,  # the same for one block with ALiBi, which discounts tokens by distance
 }
 SPOT_WORDS = 16  # the most words that `_check_some_words` runs, before any of the methods
 LISTED_OUTPUTS = 20  # the most outputs that the message names; a language model has too many to print
@@ -66,8 +66,9 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
     try:
         certificate = parse(data)
         claim = claim_of(model, certificate, budget or Budget())
+        # The optional entry "task" restates the claim for an automaton whose symbols are lists of tokens.
         restated = f"{restated_claim(certificate, data['task'])}\nin single tokens, " if "task" in data else ""
-        check_reach(model, claim)
+        check_reach(model, claim)  # the `reach` is the greatest length claimed, which may lie past the listed margins
         _check_some_words(claim)
         if claim.length:
             METHODS[certificate.method](claim)

@@ -1,9 +1,9 @@
 """Check a proof that a model agrees with an automaton on very long words, or at every length, by replaying its splits.
 
 A `Space` covers the words of every length by sets called *regions*, and bounds each region's *margin*: how far the
-logits are from giving another label. The certificate (the saved proof) lists, in breadth-first order, the axis along
-which each region was split. The leaves of any such tree cover its roots, so it is enough to bound the margin at each
-leaf that may have a word in range.
+logits are from giving another label. The ways to split a region are numbered, and are called *axes*. The
+certificate (the saved proof) lists each region's axis, in breadth-first order. The leaves of any such tree cover its
+roots, so it is enough to bound the margin at each leaf that may have a word of a claimed length.
 
 The `Claim` holds the certificate and the model (`backend`). The certificate lists a margin for each length up to
 `claim.length`. It may also claim longer words, up to its `reach`, which may be infinite.
@@ -60,7 +60,8 @@ def check_splits(claim: Claim) -> None:
 def _check_leaves(claim: Claim, space: Space, leaves: Regions) -> None:
     """Raise `Rejected` unless each leaf's bound reaches the largest margin that is claimed for a non-empty word.
 
-    A bound may take `STEPS_FACTOR` times the prover's steps to refine, since rounding differs between computers.
+    Each bound is tightened iteratively. It gets `STEPS_FACTOR` times as many iterations as when the proof was found,
+    since rounding differs between computers.
     """
     size, claimed = space.model.batch_size(space.noise), max(claim.certificate.margins[1:])
     for first in range(0, len(leaves), size):

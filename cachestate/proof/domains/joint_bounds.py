@@ -6,8 +6,9 @@ path. Let the *level* be an upper bound on that output, and write the output as 
 numerator is at most 0, so with the weights scaled to sum(w) <= 1, the output is at most level + sum(w (v - level)).
 These sums can be added over heads and over blocks before one Viterbi pass maximises them.
 
-Each edge has an *entry*, whose *term* is its largest w (v - level). A *job* is a set of `Paths`, followed by one last
-token, the query's, with one direction in each of its *lanes*.
+Each edge has an *entry* in a table, which bounds its key and value. An entry's *term* is its largest w (v - level).
+A *job* is one problem in a batch: a set of `Paths`, followed by one last token, the query's. It is solved for several
+directions at once, each in its own *lane*.
 """
 
 from __future__ import annotations
@@ -64,8 +65,8 @@ def _steps(paths: Paths, by_token: bool) -> np.ndarray:
     """Return each edge's *step* [edge]: a number that is equal for the edges that a word takes together in two blocks.
 
     The first block has a trellis of its own, so it is matched `by_token`, that is, by position and token. The later
-    blocks share one trellis, but each may hold several copies of an edge. The copies have the same source vertex
-    and letter (symbol index). `trellis.positions` and `trellis.letters` are the numbers of positions and of letters.
+    blocks share one trellis, but each may repeat an edge to give it several entries. The copies have the same source
+    vertex and letter (symbol index). `trellis.positions` and `trellis.letters` count the positions and the letters.
     """
     edges = paths.trellis.edges[: paths.usable.shape[1]]
     if by_token:

@@ -1,8 +1,9 @@
 """Interval bounds on attention scores, for a set of queries and a box around each key.
 
-A *row* is one set of queries. Its keys are the *entries* of a table that all rows share, and one more for the row's
-last token, its *own*. A shift that all of a row's scores share cancels in the softmax. So the scores are bounded up to
-such a shift, which is chosen to make the intervals of the most attended entries narrow.
+A *row* is the set of queries at the last token of some input words. The keys of their earlier tokens lie in the
+*entries* of a table of boxes that all rows share, and one more entry, the row's *own*, holds the last token's key. A
+shift that all of a row's scores share cancels in the softmax. So the scores are bounded up to such a shift, which is
+chosen to make the intervals of the most attended entries narrow.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor
         boxes: The table's entries.
         own: An entry for each row.
         bias: [head, row, entry + 1] It is added to the scores.
-        prob: [row, entry + 1] How likely a word is to use each entry. The shares are averages over such words.
+        prob: [row, entry + 1] How likely one of the row's words is to have a key in each entry. It weights the shares.
 
     Returns:
         Three tensors [head, row, entry + 1].
@@ -78,7 +79,9 @@ def _by_generators(
 
 
 def _by_box(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Compute `scores` from a box around the query, which a constraint makes far smaller than its zonotope.
+    """Compute `scores` from a box around the query, which suits a zonotope that has a `constraint`.
+
+    A constraint rules out most joint values of the noise symbols, so the box can be far smaller than the zonotope.
 
     A query is c + r, and a key is k + s, with r and s within their boxes' radii. Let m be the mean of the k under the
     shares. Then the score is c k + r (k - m) + query s, up to the shift r m.

@@ -115,7 +115,7 @@ class Prover:
         ties = [length for length, reason in self.reasons.items() if reason == NEAR_TIE_REASON]
         # The round skips the cases that this mask leaves out.
         search.is_wanted = (search.lengths <= min(longest, self.goal)) & ~np.isin(search.lengths, ties)
-        if is_worth_sharing(search, self.executor):
+        if is_worth_sharing(search, self.executor):  # among the workers of a cluster
             close_calls = share_next_cases(search, self.executor, budget)
         else:
             if search.is_running_low():  # its frontier, the regions that wait to be bounded, cannot fill a batch
@@ -143,7 +143,7 @@ class Prover:
         self.stats = sample_block_stats(self.backend, moves, self.length)
 
     def choose_levels(self, budget: Budget) -> Sequence[Level]:
-        """Return the settings of the rounds, which depend on how far the first block is from linear on an edge."""
+        """Return the settings of the rounds, which depend on the error of linearising the first block."""
         if not self.stats or countable_positions(self.backend.network, len(self.backend.task.alphabet)):
             return LEVELS
         error = typical_error(self.tables_for(self.length, LEVELS[0], budget), self.stats)
@@ -155,14 +155,16 @@ class Prover:
         moves, frames = self.conditions.moves, [stats.frame for stats in self.stats]
         # After the first round, a model of one block gets a separate box around each head's output.
         by_head = not frames and self.backend.network.blocks[0].heads > 1 and bool(self.rounds)
-        # The coarsest tables, with a window of 1 and one entry for each edge.
+        # The window is how many recent symbols a trellis edge records, and an edge gets up to 2 ** `cell_depth` boxes
+        # around its keys and values. These are the coarsest tables, with a window of 1 and one box for each edge.
         tables = Tables(self.backend, moves, Resolution(length, 1, 0, by_head), frames)
         if not frames:
             return tables
         # Where counts of symbols determine the first block, a longer window would tell nothing more.
         counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
         window = 1 if counted else best_window(tables, moves, level.edges, budget)
-        # A longer window multiplies the edges, and tells words apart as further entries for an edge would.
+        # A longer window multiplies the edges, and tells words apart as further boxes for an edge would.
+        # `constrained` bounds each neuron's input over the attention outputs that words can give, not over a box.
         cell_depth = level.cell_depth if window == 1 or level.constrained else 1
         resolution = Resolution(length, window, cell_depth, counted=counted, constrained=level.constrained)
         return Tables(self.backend, moves, resolution, frames)
