@@ -41,7 +41,7 @@ class Bounds:
     backend: ReferenceBackend  # holds the weights (`network`), and the tokens that stand for a word (`task`)
     heads: Sequence[Heads]  # [block] its attention projections
     tables: Sequence[Table]  # [block] while tables are being built, only those of the first few blocks
-    is_constrained: bool = False  # whether the zonotopes carry the constraint `ReachableOutputs`
+    is_constrained: bool = False  # whether a `constraint` limits zonotopes to attention outputs that words reach
 
     @property
     def kept_axes(self) -> int:
@@ -67,6 +67,8 @@ class Bounds:
                 x = self.block_input(block, outputs[-1])
             # A region's paths reach one of its `stages` (automaton states) before the last token, and use only its
             # `allowed` symbols at each position. `usable` [region, edge] marks their edges; `paths` counts them.
+            # `present` [region, position, symbol] marks the symbols on those edges. After the first block, an edge may
+            # have `requirements`: its bounds are only for words with certain symbols at certain positions.
             if table.requirements is None:
                 usable, word_counts = table.trellis.usable(regions.position, regions.stages, regions.allowed)
                 present, is_empty = table.trellis.letters_on(usable), word_counts == 0
@@ -88,7 +90,7 @@ class Bounds:
     def block_input(self, block: int, output: Zonotope) -> Zonotope:
         """Simplify the previous block's output, by enclosing most of its generators in one ellipsoid.
 
-        The leading axes of each earlier box keep their noise symbols. A constraint needs those of all the latest axes.
+        The leading axes of each earlier box keep their noise symbols. With a constraint, all axes of the latest box do.
         """
         latest = output.centre.shape[1] if self.is_constrained else self.kept_axes
         return output.reduced((block - 1) * self.kept_axes + latest)

@@ -51,7 +51,7 @@ class Margins:
     least: FloatArray  # [region] a lower bound on its words' margins, which is valid only if it is positive
     output: Zonotope  # the last block's output
     slopes: Tensor  # [region, block, axis] the gradient of the lowest bound, for boxes that are scaled to [-1, 1]
-    error: FloatArray  # [region] the part of that bound's shortfall that comes from relaxing nonlinearities
+    error: FloatArray  # [region] how much that bound is lowered by relaxing nonlinearities
     work: float  # of the forward passes for regions with few words
 
     def __getitem__(self, rows: np.ndarray) -> Margins:
@@ -86,10 +86,11 @@ def margins_of(
             box_slopes(bounds, batch, slopes[..., None])[..., 0],
         )
     else:
-        # Dividing by the MLP's norm loses less if the MLP adds little, and multiplying by it if the MLP adds much.
+        # The normalisation before the MLP is handled in two ways. Dividing the MLP's input by its length is tighter if
+        # the MLP adds little to the residual stream. Multiplying all else by that length is tighter if it adds much.
         ways = [logits_times_length(network, output)]
         if network.blocks[-1].gate is None:
-            # The second way gains too little from a constraint to be worth its passes over the words.
+            # A `constraint` limits the noise symbols to values that words reach. It gains too little here for its cost.
             ways.append(scaled_logits(network, x, replace(written, constraint=None)))
         forms = [_Forms.of(bounds, batch, forms_of(conditions, logits, state), length) for logits, length in ways]
         least, slopes, error = _tightened(batch, reduce(_Forms.or_better, forms), bounds.to_device(goal)[:, None])
@@ -119,7 +120,7 @@ def scaled_logits(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zon
     Returns:
         The logits times the length, and the length [region, 1].
     """
-    if network.blocks[-1].gate is None:  # homogeneous coordinates need an MLP with no gate
+    if network.blocks[-1].gate is None:  # `last_steps` keeps each vector as a fraction, and needs an ungated MLP
         ratios = last_steps(network, x, written)
         return ratios.numerator, ratios.divisor
     return logits_times_length(network, block_output(network.blocks[-1], x, written))
@@ -174,7 +175,7 @@ def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArr
 
 
 def box_slopes(bounds: Bounds, batch: PropagatedBatch, slopes: Tensor) -> Tensor:
-    """Rearrange the slopes [region, noise, form] of linear forms by box axis, as [region, block, axis, form].
+    """Rearrange the slopes [region, noise, form] of linear functions by box axis, as [region, block, axis, form].
 
     The noise symbols begin with the first `kept_axes` axes of each earlier block's box, followed by all axes of the
     last box. The other axes have no noise symbol of their own, and get 0.
@@ -188,10 +189,10 @@ def box_slopes(bounds: Bounds, batch: PropagatedBatch, slopes: Tensor) -> Tensor
 class _Forms:
     """Lower bounds on the *forms*: the linear functions of the logits that the inequalities require to be positive.
 
-    Each form times a positive length is at least a constant plus noise @ slopes.
+    Each form times a positive length, the final norm's divisor, is at least a constant plus noise @ slopes.
     """
 
-    least: Tensor  # [region, inequality] the lowest value of that
+    least: Tensor  # [region, inequality] the lowest value of that linear bound
     slopes: Tensor  # [region, block, axis, inequality] for the coordinates of the attention outputs in their boxes
     error: Tensor  # [region, inequality] how far all other noise lowers it
     divisor: Tensor  # [region, 1] an upper bound on the length

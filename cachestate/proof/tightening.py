@@ -120,7 +120,7 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
 
 
 def _groups(row: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Group the regions that share a row of activations, up to `LANES` at a time.
+    """Group the regions that share a row of attention bounds, up to `LANES` (the width of a SIMD vector) at a time.
 
     Returns each group's row [group], and each region's group and slot in that group [region].
     """

@@ -12,7 +12,7 @@ fixed ones are the *tail*. Heads of similar slope have similar masses, so the bo
 heads share, called its *frame*. The margin over the box is bounded with zonotopes, in which each axis has a *noise
 symbol* that runs from -1 to 1 across the box. No word reaches most corners of a box, so that bound is then raised by
 Lagrangian duality: `DiscountedSums.highest` maximises any linear function of the masses over the real words, by a
-Viterbi pass over their last `HORIZON` symbols.
+Viterbi pass over their last `HORIZON` symbols. `DiscountedSums.unit` [head, distance] holds the values (1 - c) c^d.
 """
 
 from dataclasses import dataclass, replace
@@ -110,9 +110,9 @@ class AlibiSpace(Space[TailRegions]):
         signs, delta = self.model.conditions.signs, self.moves.delta
         # For a symbol and a label (its row of `signs`), the states from which that symbol leads to that label.
         groups: dict[tuple[int, bytes], list[int]] = {}
-        for state in np.flatnonzero(self.moves.live).tolist():
+        for state in np.flatnonzero(self.moves.live).tolist():  # omits sinks that reject or have no label
             for symbol, target in self.moves.out_of(state):
-                if self.model.is_constrained(target):
+                if self.model.is_constrained(target):  # whether its label demands anything of the logits
                     groups.setdefault((symbol, signs[target].tobytes()), []).append(state)
         last, ones = np.array([symbol for symbol, _ in groups], int), np.ones(len(groups), int)
         before = [np.isin(np.arange(len(delta)), states) for states in groups.values()]
@@ -162,6 +162,7 @@ class AlibiSpace(Space[TailRegions]):
         # Split by length if that word fails, to find a shorter one, or if the region has lengths that do not matter.
         prefers_length = (margins <= target) | (regions.high >= stop) & np.isfinite(stop)
         axes = self._best_axes(regions, influence, noise_map, prefers_length)
+        # `work` is the cost of the batch, in units of about one multiplication.
         work = self.model.work(count, self.noise) + self.sums.work - work_before
         return Findings(lower, axes, margins, lengths, word, work)
 
@@ -255,7 +256,7 @@ class AlibiSpace(Space[TailRegions]):
             (axis == NEXT_SYMBOL) & (sibling == self.symbols),
         )
         symbol = np.where(adds_symbol, sibling, 0)
-        # The states that lead into `before` by that symbol. Only live ones count, which excludes a rejecting sink.
+        # The states that lead into `before` by that symbol. Sinks that reject or have no label are left out.
         earlier = np.take_along_axis(old.before, self.moves.delta.T[symbol], 1) & self.moves.live
         children = replace(
             old,

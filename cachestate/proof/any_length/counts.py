@@ -23,7 +23,7 @@ from cachestate.proof.domains.masses import Masses
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import FloatArray
 
-SCALE = 0  # the axis that splits the scale; axis i + 1 splits ratio i
+SCALE = 0  # an *axis* is a way to split a region: this one splits the scale, and axis i + 1 splits ratio i
 OUTWARDS = 1e-15  # intervals are widened by this share, which exceeds the rounding of a product or a quotient
 
 
@@ -55,11 +55,11 @@ class CountSpace(Space[CountRegions]):
             (words, symbol, state)
             for words in parikh_image(moves)
             for symbol, state in moves.out_of(words.state)
-            if self.model.is_constrained(state)
+            if self.model.is_constrained(state)  # whether its label demands anything of the logits
         ]
         symbols, fixed = len(layout.symbols), len(layout.prompt) + len(layout.suffix)
         self.symbols, self.has_suffix = symbols, bool(layout.suffix)
-        # A region's zonotope has one noise symbol for 1 / s and one for each ratio, and each of these can be split.
+        # A region's zonotope has `noise` generators, one for 1 / s and one for each ratio. Each of these can be split.
         self.noise = self.axes = 1 + max((len(words.cycles) for words, _, _ in self.cases), default=0)
         # [case, the base and each period, token] The tokens are the symbols, then those of the prompt and the suffix.
         # The base also counts the last symbol, the prompt and the suffix.
@@ -97,6 +97,7 @@ class CountSpace(Space[CountRegions]):
         # The counts divided by s, as the centre and the generators of a zonotope that all heads share.
         masses = Masses(((low + high) / 2)[:, None] @ counts, (((high - low) / 2)[..., None] * counts)[:, None])
         query, state, multiples = self.query[regions.case], self.state[regions.case], self._smallest_multiples(regions)
+        # `forms.least` [region, inequality] is a lower bound on the amount by which each inequality holds.
         forms, influence = self.model.bound(query, state, masses)
         # A ratio is split only if its multiple can take several values, and float64 can still resolve its interval.
         has_choice = _floor(regions.most, regions.high) > _ceil(regions.least, regions.low)
@@ -112,7 +113,7 @@ class CountSpace(Space[CountRegions]):
             return [*words.runs([*map(int, multiples[row, 1:])]), ((symbol,), 1)]
 
         margins = self.model.margins(query, state, multiples[:, None] @ counts)
-        work = self.model.work(len(regions), self.noise)
+        work = self.model.work(len(regions), self.noise)  # the cost, in units of about one multiplication
         return Findings(forms.least.min(1), axes, margins, self.shortest(regions), word, work)
 
     def children(self, regions: CountRegions, axes: np.ndarray) -> tuple[CountRegions, np.ndarray]:

@@ -51,6 +51,7 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
     _check_tokens(model, certificate)
     _check_range(model, certificate)
     conditions = conditions_of(task, certificate.automaton)
+    # A label may list the symbols that can come next. Exactly the other symbols must then lead to a rejecting sink.
     if conditions.length < task.max_length:  # `conditions.length` is the greatest length at which they can be met
         raise Rejected(
             f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
@@ -65,7 +66,7 @@ def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Require the certificate's hash to be the model's, as computed by this release or an earlier one.
 
     Token names are part of the hash, but naming the tokens changes no weight. So the hashes from before the user named
-    them count too, on either side: that of `as_loaded(model)`, and the certificate's `unnamed_hash`.
+    them count too. For the model that is the hash of `as_loaded(model)`, and for the certificate its `unnamed_hash`.
     """
     own, without_names = hash_of(model), hash_of(as_loaded(model))
     if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:

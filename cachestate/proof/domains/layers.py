@@ -2,8 +2,9 @@
 
 A `Zonotope` is a batch of sets of vectors, and a *row* is one set of residual vectors in the batch. A set is a `centre`
 plus generators, each scaled by a *noise symbol* in [-1, 1]. It has two further radii in each coordinate: `band` for the
-error of approximating non-linear functions, and `slack` for rounding. `outer_radius` bounds all of these together, and
-`magnitude` each coordinate's absolute value. `widened` adds to the slack, and `mapped` applies an affine map.
+error of approximating non-linear functions, and `slack` for rounding. `magnitude` bounds each coordinate's absolute
+value, and an optional `constraint` rules out some joint values of the noise symbols. `widened` adds to the slack, and
+`mapped` applies an affine map.
 """
 
 from dataclasses import dataclass, replace

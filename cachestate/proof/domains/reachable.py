@@ -22,9 +22,9 @@ from cachestate.proof.domains.zonotope import ROUNDING
 
 @dataclass(frozen=True)
 class ReachableOutputs:
-    """The `NoiseConstraint` that a box's noise symbols describe the attention output of some word."""
+    """The constraint on a batch of zonotopes (*sets*) that a box's noise symbols give some word's attention output."""
 
-    attention: Attention  # with one row for each box
+    attention: Attention  # [box] bounds on the attention weights and values of its words
     low: Tensor  # [box, axis] the box's lower ends
     high: Tensor
     axes: Tensor  # [box, axis, d_model] orthonormal

@@ -77,10 +77,11 @@ class ShortestWordSearch:
                 wanted = np.flatnonzero(self._lengths < min(self.stop, self._stuck))
                 # Among regions with equally short words the newest go first (depth first), which keeps few waiting.
                 order = wanted[np.lexsort((-self._nodes[wanted], self._lengths[wanted]))]
+                # `space.noise` is the number of generators in a region's zonotope, which sets the size of a batch.
                 taken, left = np.split(order, [space.model.batch_size(space.noise)])
                 findings = space.examine(self._waiting[taken], self.target, self.stop)
                 self._replace(taken, left, self._record(findings, self._lengths[taken]))
-                budget.spend(findings.work)
+                budget.spend(findings.work)  # the batch's cost, in units of about one multiplication
                 bar.update(len(taken))
         return self
 
@@ -110,7 +111,8 @@ class ShortestWordSearch:
     def _record(self, findings: Findings, shortest: FloatArray) -> np.ndarray:
         """Record a batch's tried words and proved regions, and return the axis that splits each region, or `NO_SPLIT`.
 
-        `shortest` [region] is a lower bound on the length of its words.
+        `findings` has for each region a `lower` bound on its margins, and the margin and length of the word that was
+        tried. `shortest` [region] is a lower bound on the length of its words.
         """
         margins, lengths, is_tried = findings.margins, findings.lengths, np.isfinite(findings.margins)
         for margin, length in zip(margins[is_tried].tolist(), map(int, lengths[is_tried])):

@@ -26,7 +26,9 @@ from cachestate.proof.prover.influence import margin_shifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-LINEAR_SHARE = 0.75  # with less of a bound's range from the boxes, its slopes say little about the worst corner
+# A margin bound is lowered by the boxes' widths and by the error of relaxing nonlinearities. If the boxes cause less
+# than this share of that loss, the slopes say little about which corner is the worst.
+LINEAR_SHARE = 0.75
 MAX_STAGES = 8  # the most stages of a region for which a word is built
 
 
@@ -36,7 +38,7 @@ def has_violating_point(
     """Return whether a point that violates the conditions is found in each region's boxes.
 
     If there is one, bisecting the boxes may never prove the region. The centre is tried. So is the corner at which the
-    linear bound in `margins` is lowest, if the boxes make up over `LINEAR_SHARE` of its range.
+    linear bound in `margins` is lowest, if the boxes cause over `LINEAR_SHARE` of the loss in that bound.
     """
     # `x` starts as the residual vector of the last token, before the first block.
     network, regions, x = bounds.backend.network, batch.regions, batch.stream(0).centre

@@ -1,9 +1,10 @@
 """The settings of each round of a proof search, from the cheapest to the most thorough.
 
-A round bounds each block's keys and values in a *table*, with some entries for each edge of the *trellis*, the layered
-DAG of all words. To fill it, the words that take an edge are split into *pieces*, until the error of linearising the
-earlier blocks is small on each. The round then takes up the *cases*, sets of words with one length and label, and
-splits each into *regions* until the margin of every region is proved.
+The search proves that a transformer gives every word the same label as an automaton. The words are the paths of a
+layered DAG, the *trellis*. A round bounds each block's keys and values in a *table*, whose *entries* are bounding
+boxes, a few for each edge. To fill it, the words that take an edge are split into *pieces*, until the error of
+linearising the earlier blocks is small on each. The round then takes up the *cases*, sets of words with one length and
+label, and splits each into *regions* until bounds on the logits show that every region gets the right label.
 """
 
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ class Level:
     split_depth: int  # the most splits that lead to a piece, which bounds the work if the tolerance is out of reach
     cell_depth: int  # an edge gets up to 2 ** this entries
     edges: int  # the most trellis edges per position that a longer window may bring
-    lengths_ahead: int = 12  # lengths that are started together, so that easy ones share batches
-    constrained: bool = False  # whether each neuron's range is bounded over the words, and not only over a box
+    lengths_ahead: int = 12  # how many word lengths are searched at once, so that easy ones share batches
+    constrained: bool = False  # whether to bound neurons over the words, not just over a box of attention outputs
 
 
 # A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
@@ -31,13 +32,13 @@ LEVELS = (
 )
 # For a model whose first block's output varies much, and in many directions. A region then costs several times as much,
 # but up to twenty times fewer are needed. The tolerances above would take millions of pieces, so these start far
-# higher. The table for one more position can cost as much as all before it, so few lengths are started ahead.
+# higher. The table for one more position can cost as much as all before it, so few lengths are searched at once.
 CONSTRAINED_LEVELS = (
     Level(256, 1.2, 12, 2, 16, 4, constrained=True),
     Level(8192, 0.6, 24, 4, 16, 1, constrained=True),
     Level(65_536, 0.2, 28, 5, 16, 1, constrained=True),
     Level(524_288, 0.05, 32, 6, 16, 1, constrained=True),
 )
-# They are used if the median relaxation error of an unsplit edge exceeds this. On ten trained models, it was at most
-# 0.25 for those that `LEVELS` prove, and at least 0.9 for the others.
+# `CONSTRAINED_LEVELS` are used if the median relaxation error of an unsplit edge exceeds this. On ten trained models,
+# it was at most 0.25 for those that `LEVELS` prove, and at least 0.9 for the others.
 CONSTRAINED_ABOVE = 0.5
