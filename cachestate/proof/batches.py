@@ -45,10 +45,11 @@ WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per trellis edge and per table entry
 # Bounding a region's logits costs these multiples of one block's fixed work, and of its work on the weights.
 MARGIN_FIXED_FACTOR, MARGIN_WEIGHT_FACTOR = 0.5, 2
 FIXED_AXES = 4  # the part of a Viterbi step's cost that does not grow with the width, counted as extra axes
-# Under a constraint, each neuron, key and value has a direction of its own. This is the work for each head, direction
-# and edge, and the part of it that does not grow with the trellis, counted as extra edges.
+# If `bounds.is_constrained`, each neuron, key and value is bounded by a Viterbi pass along its own direction. This is
+# the work per head, direction and edge, and the part that does not grow with the trellis, counted as extra edges.
 WORK_PER_CONSTRAINED_EDGE, CONSTRAINED_EDGES = 150, 150
-# Per head and table entry of a region's last block: the work of refining its bound at the box's worst corner.
+# A linear bound over a box is weakest at a corner, which usually no word reaches. This is the work of tightening it by
+# a pass over the words, per head and table entry of a region's last block.
 WORK_PER_CORNER = 200
 
 

@@ -89,6 +89,7 @@ class CountClasses:
         for start in range(0, len(token), size):
             budget.check_time()
             rows = slice(start, start + size)
+            # `written` is the first block's attention output, for which the counts are the tokens' multiplicities.
             written = self.block.written_set(token[rows], Masses.of_counts(counts[rows]))[0]
             x = block_output(self.block.block, Zonotope.point(self.block.x[token[rows]]), _as_point(written))
             parts.append(self.heads.boxes(*self.heads.project(_as_point(x), torch.zeros(len(x.centre)))[1:]))

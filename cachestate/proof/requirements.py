@@ -4,6 +4,7 @@ The words are the paths of a layered DAG, whose edges have *letters*: symbol ind
 *entry* bounds the keys and values of some of the words that take one edge. Those words share their last few letters,
 and may have been singled out by their letters at earlier positions. Branch and bound splits words by letters too, and a
 set of words that cannot meet an entry's requirements leaves that entry out. So its splits also tighten the tables.
+In shapes, a *row* is one such set of words.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Proofs for words of any length, for models whose positions have no end."""
+"""Proofs for words of any length, for models without learned position embeddings, which would limit the length."""

@@ -147,7 +147,8 @@ def _after_attention(block: Block, inputs: _Stream, prompt: FloatArray, precisio
 def _after_mlp(block: Block, stream: _Stream) -> _Stream:
     """Add the MLP's output to the stream, and propagate the radius through it."""
     mlp = Relu(block.up.weight.numpy(), block.up.bias.numpy(), block.down.weight.numpy())
-    # `mlp.chunk` rows are run at once. `evaluate_stably` orders the sums so that a ReLU step gives exactly 0 or 1.
+    # `mlp.chunk` rows are run at once. `evaluate_stably` orders the sums so that a step function built from ReLUs gives
+    # exactly 0 or 1.
     chunks = np.array_split(stream.vectors, len(stream.vectors) // mlp.chunk + 1)
     added = np.vstack([mlp.evaluate_stably(chunk) for chunk in chunks]) + block.down.bias.numpy()
     radius = stream.radius + mlp.drift(stream.vectors, stream.radius)

@@ -85,7 +85,8 @@ def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
 def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
     """Validate a round's resolution, and fill its key-value tables by following its splits."""
     # The tables cover words of up to `length` symbols. An edge records the last `window` letters, and has up to
-    # 2 ** `cell_depth` entries in a table. `by_head` encloses each head's output in a box of its own.
+    # 2 ** `cell_depth` entries in a table. `by_head` encloses each head's output in a box of its own. At the first
+    # `counted` positions, the second block's table is computed by listing how often each token can have occurred.
     resolution, longest = round_.resolution, max(case.length for case, _ in round_.cases)
     fits = (
         longest <= resolution.length and claim.backend.task.encoding.token_count(resolution.length) <= claim.positions

@@ -45,7 +45,9 @@ def restated_claim(certificate: Certificate, data: Any) -> str:
     entry = fields.record(data, KEYS, "task")
     automaton, substitution = parse_automaton(entry["automaton"]), _substitution(entry)
     length, image_length = (fields.index(entry[key], key) for key in ("length", "image_length"))
-    task = certificate.task  # what was proved: its alphabet is single tokens, and its `max_length` counts tokens
+    # `task` is the setting of the proof. Its alphabet is single tokens, its `max_length` counts tokens, and its
+    # `readout` is the rule that turns the logits of the tokens `outputs` into a label.
+    task = certificate.task
     if set(substitution.spellings) != set(automaton.alphabet) or set(substitution.tokens) != set(task.alphabet):
         raise Rejected("its task does not spell each symbol in the tokens of its proof")
     if sorted(substitution.answers.values()) != sorted(task.outputs) or task.readout.kind != "argmax":

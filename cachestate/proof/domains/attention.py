@@ -5,7 +5,8 @@ the value at each edge.
 
 Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. This module
 bounds the weights by intervals. Dinkelbach's method then finds a *level* that no path's ratio exceeds, for a *job* of
-`LANES` directions at once. In it, a *term* is the w (v - level) of one token. A *pad* is added to allow for rounding.
+`LANES` directions at once, one in each SIMD *lane*. A *term* is the w (v - level) of one token. A *pad* is added to a
+level to allow for rounding.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ class Table:
     position: np.ndarray  # [entry] in ascending order
     letter: np.ndarray  # [entry] its symbol's index, or the alphabet's size for a token of a fixed prompt or suffix
     boxes: Boxes
-    requirements: Requirements | None = None  # only after the first block, where each edge has an entry of its own
+    # The letters that a word needs in order to use each entry. Only after the first block, where no edges share one.
+    requirements: Requirements | None = None
 
 
 @dataclass(frozen=True)
@@ -210,9 +212,9 @@ class Attention:
 
     @cached_property
     def _values(self) -> tuple[Tensor, Tensor, BoolArray, Tensor]:
-        """The `boxes`, own boxes and `is_used` of `Reads`, and the summed magnitudes [head, row] of what is written.
+        """The `boxes`, own boxes and `is_used` of `Reads`, and the values' summed magnitudes [head, row].
 
-        Those are NaN for a row with an unbounded weight.
+        Those magnitudes are taken after the output projection, and are NaN for a row with an unbounded weight.
         """
         boxes, own = (torch.cat([part.value, part.value_radius], 2) for part in (self.boxes, self.own))
         is_used = self.prob[:, :-1] > 0

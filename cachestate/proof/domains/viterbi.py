@@ -1,9 +1,9 @@
-"""A Viterbi pass that maximises a sum of terms over a trellis's paths, for several directions at once.
+"""A Viterbi pass that maximises a sum of terms over a trellis's paths, for several objectives at once.
 
 The *trellis* is a layered DAG whose paths are words, with one token on each edge. Position p leads from layer p to
 layer p + 1. Its `first` holds each layer's first vertex, and its `edges` are sorted by position, with `edges.before(p)`
-of them at positions before p. A *row* is a set of paths. A *job* is a row with `LANES` directions, each of which has
-its own terms, and so its own best path.
+of them at positions before p. A *row* is a set of paths. A *job* is a row with `LANES` objectives, one in each SIMD
+*lane*. An objective gives each edge a number, its *term*, and so has its own best path.
 """
 
 from dataclasses import dataclass

@@ -1,11 +1,13 @@
-"""Estimates of how far the letter at each position moves what the heads write, for the heuristics of a proof search.
+"""Estimates of how far the letter at each position moves the attention output, for a proof search's heuristics.
 
 A *region* is a set of words of one length. Its *letters* are symbol indices, and `present` marks those that occur at
 each position. A block's *table* has *entries* that bound its keys and values. The estimates are for a word whose
 entries are drawn independently at each position, with the probabilities `prob`, which give each entry a `share` of the
-attention and the heads a `typical_read`. Regions that differ only in their last box share one *row* of those.
+attention and each head a `typical_read` (its weighted mean of values). A region has a *box* around each block's
+attention output, and regions that differ only in their last box share one *row* of those estimates.
 
-The shifts at one position are relative to each other, and so sum to 0. Nothing here affects soundness.
+A letter's *shift* is how far it moves a quantity, such as the *margin* (the gap in logits to a wrong label), relative
+to the other letters at its position. So the shifts at one position sum to 0. Nothing here affects soundness.
 """
 
 import numpy as np

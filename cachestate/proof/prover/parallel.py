@@ -1,8 +1,9 @@
-"""Searches a round's cases on the workers of a cluster, each case as a task of its own.
+"""Runs one round of a proof search on the workers of a cluster, with each of its cases as a job of its own.
 
-A *case* is a set of words, which branch and bound splits into regions until each has a high enough bound on its margin.
-The cases of a round depend only on its tables of keys and values. Those are filled in the calling process, and sent to
-the workers, which return each case's tree of splits. A budget counts *work*, in units of about one multiplication.
+A *case* is a set of words, which branch and bound splits into regions until each has a high enough bound on its margin
+(the gap in logits to a wrong label). A *round* tries the cases with one set of tables that bound the keys and values.
+Those are filled in the calling process, and sent to the workers, which return each case's tree of splits. A budget
+counts *work*, in units of about one multiplication. An executor's `pace` is its speed relative to one machine.
 """
 
 from collections.abc import Sequence
@@ -58,6 +59,7 @@ class _CaseJob:
 
 def is_worth_sharing(search: RoundSearch, executor: Executor) -> bool:
     """Return whether the executor is a cluster, and a case of this round may take enough work to be sent to it."""
+    # `part_work` is the least work that is worth sending, and `effort` the most regions for one case.
     return 0 < executor.part_work <= search.level.effort * region_work(search.tables.backend.network)
 
 

@@ -3,8 +3,8 @@
 A *case* is a set of words of one length with the same `Conditions`, the inequalities that the automaton's label demands
 of the logits. The *margin* is how far the logits are from violating them. A case is split into *regions*: subsets of
 its words, with a box around each block's attention output. A region is *proved* once a lower bound on its margin
-exceeds a small *target*, and is *open* until then. A case *fails* if it needs more regions than the `effort` of the
-round's `Level`, or if an open region can be split no further.
+exceeds a small *target*, and is *open* until then. A case *fails* if it needs more regions than the `effort` in the
+round's settings (`Level`), or if an open region can be split no further.
 
 Regions wait on a stack, the `Frontier`. The `Forest` has a tree of splits for each case, in which a region is a `node`.
 A region's `root` is the index of its case. A `PropagatedBatch` is some regions with bounds on their activations.
@@ -116,7 +116,7 @@ class RoundSearch:
             self.begun = int(left[-1]) + 1
 
     def next_cases(self, budget: Budget) -> np.ndarray:
-        """Return the cases that may be started now, and fill the tables as far as they need."""
+        """Return the new cases within `lengths_ahead` of the shortest unsettled one, and fill the tables for them."""
         is_near = self.is_wanted & (self.lengths - self.level.lengths_ahead < self.shortest)
         if len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
             tokens = self.tables.backend.task.encoding.token_count(int(self.lengths[left[-1]]))
@@ -158,6 +158,8 @@ class RoundSearch:
             words = words_of(bounds, region)[1] if is_few[index] else extreme_words(bounds, conditions, region, slopes)
             probed += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
+        # A split bisects a box or divides the words by a symbol. `factor` weights the first kind, and `needs_letters`
+        # favours the second. `error` is what a bound loses by relaxing nonlinearities.
         if self.tables.resolution.by_head:  # each head has its own box, and bisection also rules out words
             factor, needs_letters, gradient = splitting.HEAD_BISECTION, is_wrong, None
         else:  # bisection removes error, and so cannot prove a region whose bound would be negative even without any

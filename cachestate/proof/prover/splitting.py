@@ -31,13 +31,15 @@ from cachestate.util.arrays import BoolArray, FloatArray
 # letters*, since bisection cannot prove it. All were chosen by counting the regions of proofs.
 LETTER_FACTOR, MANY_AXES_FACTOR, NEEDED_FACTOR = 1.5, 3, 4
 SMALL_GAIN = 0.15
-# The factor in their place if ranges are bounded over the words themselves, which makes full use of every letter split.
+# This replaces all three if each neuron's input is bounded by maximising over the region's words, and not only over its
+# boxes (`is_constrained`). That makes full use of every letter split.
 CONSTRAINED_FACTOR = 5
 # The weight of a letter's effect on the margin, beside that on the error: usually, and where letters are needed.
 MARGIN_WEIGHT, NEEDED_MARGIN_WEIGHT = 0.3, 3
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
 
-# Factors on the gain from bisecting the last box. The first two are below 1 because a bisected box must keep its axes.
+# Factors on the gain from bisecting the last box. The first two are below 1 because a box that has been bisected can no
+# longer be given new, better fitting axes.
 PIECE_BISECTION = 0.7  # when filling a table
 # When proving conditions. Their bound is afterwards minimised over real words, which rules out most of the box anyway.
 CASE_BISECTION = 0.4
@@ -81,6 +83,7 @@ def choose(
         weight = np.where(needs_letters, NEEDED_MARGIN_WEIGHT, MARGIN_WEIGHT)[:, None, None]
         moved = np.concatenate([moved, (weight * margin_shifts(batch, slopes))[..., None]], 3)
     position, letter_gain, sides = _letter_splits(moved, batch.activations.present[batch.row])
+    # `groups` is 1 if all heads share one box.
     has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0) & (bounds.heads[0].groups == 1)
     factor = np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
     letter_gain *= CONSTRAINED_FACTOR if bounds.is_constrained else factor
@@ -96,8 +99,8 @@ def choose(
 def _letter_splits(moved: FloatArray, present: BoolArray) -> tuple[np.ndarray, FloatArray, BoolArray]:
     """Return the position, the gain and the first child's letters [region, letter] of each region's best letter split.
 
-    The gain is the mean size of the shifts `moved` [region, position, letter, axis] of the letters that are `present`
-    at a position. It is negative if every position has only one.
+    `moved` [region, position, letter, axis] estimates how far each letter shifts the output. The gain is its mean size
+    over the letters that are `present` at a position, and is negative if every position has only one.
     """
     letters, every = present.sum(2), np.arange(len(moved))
     gains = np.where(letters > 1, np.abs(moved).sum((2, 3)) / letters.clip(min=1), -1)
