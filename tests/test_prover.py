@@ -391,6 +391,16 @@ def test_nor_is_it_with_ranges_that_are_bounded_over_the_words(blocks, seeds, de
     assert outcomes["proved"] >= 2 and outcomes["refuted"] >= 1 and outcomes["open"] <= seeds // 4, outcomes
 
 
+def test_ranges_over_the_words_need_no_mlp(monkeypatch):
+    monkeypatch.setattr("cachestate.proof.prover.CONSTRAINED_ABOVE", -1)
+    model = untrained(0, 20, outputs="uv")
+    weights = {name: tensor.clone() for name, tensor in model.weights.items() if ".mlp." not in name}
+    weights["unembed.b_U"][0] += 100
+    model, always_u = cs.Transformer.from_weights(model.config, weights), cs.Automaton("01", [[0, 0]], ["u"])
+    certificate = cs.evaluate(model, always_u, certify=True).certificate
+    assert certificate["length"] == 20 and certificate["rounds"][0]["constrained"] and cs.check(model, certificate).ok
+
+
 def test_nor_is_it_with_a_box_for_each_head(monkeypatch):
     """Such boxes come with the second round, so the first is given no effort."""
     monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)

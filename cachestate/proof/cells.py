@@ -12,6 +12,10 @@ from torch import Tensor
 
 from cachestate.proof.domains.scores import Boxes
 
+# It is relative, and far above rounding error. So equal widths, and pieces in the very middle of a cell, are treated
+# alike on every computer, and a saved proof gets the same cells when it is checked.
+TIE_BREAK = 1e-7
+
 
 def cells_of(edge: np.ndarray, pieces: Boxes, depth: int) -> np.ndarray:
     """Return the cell of each piece, given its `edge` [piece]. Cells are numbered from 0, in the order of their edges.
@@ -20,10 +24,12 @@ def cells_of(edge: np.ndarray, pieces: Boxes, depth: int) -> np.ndarray:
     """
     centres = torch.cat([pieces.key, pieces.value], 2).transpose(0, 1).flatten(1).nan_to_num(0, 0, 0)
     cell = torch.from_numpy(edge).to(centres.device).unique(return_inverse=True)[1]
+    preference = 1 + TIE_BREAK * torch.arange(centres.shape[1]).to(centres)
     for _ in range(depth):
         low, high = _extremes(centres, centres, cell)
-        widest = (high - low).argmax(1)[cell]
-        is_upper = centres.gather(1, widest[:, None])[:, 0] > (low + high)[cell, widest] / 2
+        widest = ((high - low) * preference).argmax(1)[cell]
+        cut = (low + high) / 2 + TIE_BREAK * (low.abs() + high.abs())
+        is_upper = centres.gather(1, widest[:, None])[:, 0] > cut[cell, widest]
         cell = (2 * cell + is_upper).unique(return_inverse=True)[1]
     return cell.cpu().numpy()
 

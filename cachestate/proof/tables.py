@@ -34,7 +34,7 @@ from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.requirements import Requirements
 from cachestate.proof.tightening import is_out_of_reach
 from cachestate.proof.trellis import Edges, Trellis
-from cachestate.util.arrays import BoolArray, FloatArray
+from cachestate.util.arrays import FloatArray
 from cachestate.util.budget import Budget, OutOfTime
 
 MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # the limits of a `Resolution`; each increment may double a table's size
@@ -195,7 +195,9 @@ class Tables:
                 regions.depth[np.isin(regions.parent, regions.parent[is_leaf & (regions.parent >= 0)])] -= 1
                 frontier.push_children(batch, self.forest)
                 if len(leaves := np.flatnonzero(is_leaf[rows])):
-                    found.append((regions.root[rows[leaves]], regions.allowed[rows[leaves]], boxes[leaves]))
+                    found.append(
+                        (regions.root[rows[leaves]], np.packbits(regions.allowed[rows[leaves]], 1), boxes[leaves])
+                    )
         if not found:
             return []
         edge, allowed, pieces = zip(*found)
@@ -221,10 +223,11 @@ class Tables:
         x = self.bounds.block_input(block, output)
         return Pieces(batch, output, x.generators.shape[1], *self.heads[block].project(x, position))
 
-    def entries(self, edge: np.ndarray, pieces: Boxes, allowed: BoolArray | None = None) -> _Entries:
+    def entries(self, edge: np.ndarray, pieces: Boxes, allowed: np.ndarray | None = None) -> _Entries:
         """Merge pieces into cells, given the `edge` [piece] of each, and return one entry for each cell.
 
-        `allowed` [piece, position, letter] has the letters that a piece's words may have. By default it has all.
+        `allowed` [piece, position, letter] has the letters that a piece's words may have, with eight positions packed
+        into each byte. By default they may have all.
         """
         cell = cells_of(edge, pieces, self.resolution.cell_depth)
         order = np.argsort(cell)
@@ -234,7 +237,8 @@ class Tables:
         if allowed is not None:
             # A region's letters are those before its edge, so a split at any other position divides no words.
             is_later = np.arange(self.trellis.positions) >= edges.position[:, None]
-            letters &= np.logical_or.reduceat(allowed[order], starts) | is_later[..., None]
+            in_some_piece = np.unpackbits(np.bitwise_or.reduceat(allowed[order], starts), 1, self.trellis.positions)
+            letters &= (in_some_piece > 0) | is_later[..., None]
         letters[np.arange(len(edges)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
         return _Entries(edges, merged(pieces, cell), Requirements.of(letters))
 

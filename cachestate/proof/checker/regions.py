@@ -50,7 +50,7 @@ def check_regions(claim: Claim) -> None:
             if round_.cases:
                 _check_cases(claim, _tables(claim, hints, round_), round_)
     except TooLarge as error:
-        raise Rejected("its tables are past the limit") from error
+        raise Rejected("its trellis of words has more edges than the checker allows") from error
 
 
 def _check_frames(claim: Claim, hints: Hints) -> None:
@@ -97,7 +97,7 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
         raise Rejected("a round has a box for each head, which is for models of one block")
     if resolution.counted > countable_positions(claim.backend.network, len(claim.backend.task.alphabet)):
         raise Rejected(
-            "a round lists counts of tokens, which are too many or do not determine this model's first block"
+            "a round is based on counts of tokens, but this model depends on their order, or the counts are too many"
         )
     tables = Tables(claim.backend, claim.conditions.moves, resolution, hints.frames)
     # The first block's table needs no splits. A later block's trees may split the boxes of the `blocks` before it.

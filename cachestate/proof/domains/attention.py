@@ -12,7 +12,6 @@ level to allow for rounding.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,6 +26,7 @@ from cachestate.proof.domains.zonotope import MAX_MAGNITUDE, Zonotope
 from cachestate.proof.requirements import Requirements
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
+from cachestate.util.caching import cached_property
 from cachestate.util.lanes import LANES
 
 PAD = 1e-11  # times the summed magnitudes of the values: exceeds the rounding of any path's sum, the model's or ours

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -23,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.models.block import HEAD_ACTIVATIONS, Affine, Norm
+from cachestate.util.caching import cached_property
 
 ROUNDING = 2.0**-44  # relative to the magnitudes that enter a step: 512 times float64's unit roundoff, for long sums
 MAX_MAGNITUDE = 1e100  # beyond this, the model's own squares and products may overflow, so the set counts as unbounded
@@ -87,7 +87,7 @@ class Zonotope:
     @cached_property
     def interval(self) -> tuple[Tensor, Tensor]:
         """The middle and half-width [set, dimension] of each coordinate's range under the constraint, without slack."""
-        if self.constraint is None:
+        if self.constraint is None or not self.centre.numel():  # a block without an MLP has no neurons
             return self.centre, self.radius
         below, above = self.constraint.unreached(self.generators)
         return self.centre + (below - above) / 2, (self.radius - (below + above) / 2).clamp(min=0)
