@@ -139,6 +139,13 @@ class Prover:
         self.length = self.goal
         trellis = Trellis.of(task, moves, self.length)
         self.open = {size: cases_of(task, self.conditions, trellis, size) for size in range(1, self.length + 1)}
+        if len(self.backend.network.blocks) > 1:
+            # The first block's output often tells the automaton's state. Symbol splits would need a chain as long as
+            # the word to tell states apart, so each starts as a case of its own, unless there are many.
+            for size, cases in self.open.items():
+                self.open[size] = [
+                    part for case in cases for part in (_by_stages(case) if len(case.stages) <= FEW_STAGES else [case])
+                ]
         self.least = dict.fromkeys(self.open, np.inf)
         self.stats = sample_block_stats(self.backend, moves, self.length)
 
