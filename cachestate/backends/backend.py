@@ -53,7 +53,8 @@ class Backend(ABC):
         is_causal: Whether a token's logits are independent of later tokens.
         merges_prefixes: Whether every call computes a prefix that words share only once. Sorting the words helps.
         kind: What runs the model: "native" (cachestate's own forward pass), "transformers" or "callable".
-        token_backend: If symbols are lists of tokens, a backend that takes each token as a symbol, as proofs need.
+        token_backend: If symbols are lists of tokens, a backend that takes each token as a symbol. Proofs that the
+            model agrees with an automaton need that form.
     """
 
     task: Task
@@ -77,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, state: State) -> Tensor:
-        """Return the logits [word, output]. For an empty word that has no label, any finite values will do."""
+        """Return the logits [word, output]. If the task gives the empty word no label, any finite values suit it."""
 
     @property
     def device(self) -> torch.device:

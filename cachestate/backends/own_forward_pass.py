@@ -1,10 +1,10 @@
 """The model's own forward pass, which decides labels in case of doubt, and the check of a faster substitute against it.
 
 Most words are run by a *substitute*. That is cachestate's float64 pass on the model's weights (`ReferenceBackend`) or,
-for a black box (a model that can only be called), one call that all prefixes of a word share. The substitute is
-compared with the own pass on all short words, unless there are too many, and on random words of each greater length. A
-*gap*, a difference between their logits, that rounding cannot explain rejects the substitute. A smaller gap sets the
-margin (the distance in logits to another label) below which a word is run again by the model's own code.
+for a black box (a model that can only be called), one call on a word that gives the logits of all its prefixes. The
+substitute is compared with the own pass on all short words, unless there are too many, and on random words of each
+greater length. A *gap*, a difference between their logits, that rounding cannot explain rejects the substitute. A
+smaller gap sets the margin (the distance in logits to another label) below which the model's own code reruns a word.
 
 A *backend* computes logits on words. Its *task* gives the alphabet, the maximum length, and the *readout*: the rule
 from logits to a *label*, the model's answer. Its `kind` says whose code runs: cachestate's ("native"), that of the
@@ -58,8 +58,7 @@ class OwnForwardPass:
     """The forward pass that decides labels, and what is known of the substitute's error against it.
 
     Attributes:
-        backend: Runs each word as a separate sequence. If the model's code is not available, it is cachestate's
-            float64 pass.
+        backend: Runs each word as a separate sequence. If the model's code is not available, it is cachestate's pass.
         dtype: The float type in which `backend` computes.
         gap: The largest difference seen between the logits of `backend` and of the substitute.
         noise: How far a logit may move with the way in which the model is called, such as the batch size.
@@ -69,8 +68,9 @@ class OwnForwardPass:
         checked: The length up to which the substitute has been compared.
         margins: The margins of the words that were compared.
         safety: The multiple of `gap` that is allowed for.
-        is_imitation: Whether `backend` is cachestate's pass in `dtype`, because the model's code is not available.
-        assumed_layout: The architecture that was assumed for weights that came without code to check it against.
+        is_imitation: Whether `backend` is cachestate's pass in a `dtype` that the user chose, and not in float64.
+        assumed_layout: The name of the architecture, with its activation function, in which cachestate runs the
+            weights. It is set only if the model's own code is not available to confirm that choice.
     """
 
     backend: Backend

@@ -1,7 +1,7 @@
 """Turns a run's proof that a model agrees with an automaton into a certificate that `cachestate check` accepts.
 
 A certificate states a lower bound, for each word length, on the *margin*: the gap in logits between the expected label
-and the next best. Of the methods of proof, "enumeration" runs all words, "bounds" is a branch and bound on the weights,
+and the next best. Of the methods of proof, "enumeration" runs all words, "bounds" branches and bounds on sets of words,
 and two others branch on the counts of symbols. The *cascade* covers all words too, but merges prefixes whose key-value
 caches are equivalent. The *checker* is the code behind `cachestate check`, which proves the stated margins again.
 
@@ -71,7 +71,7 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
     budget = Budget.of(run.schedule.seconds, run.seconds_left, run.options.memory, run.options.progress)
     assert run.learned.observations is not None and run.learned.observations.merges is not None
     if (
-        run.learned.observations.merges.is_plain  # the model needed nothing that the checker's cascade lacks
+        run.learned.observations.merges.is_plain  # whether the checker's cascade supports this model
         and check_certificate(model, certificate, budget.part(CHECKING_SHARE)).ok
     ):
         return certificate
@@ -108,7 +108,7 @@ def _token_list_certificate(model: Transformer, hypothesis: Hypothesis | None, p
 def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
     """Warn if a certificate by enumeration has so many words that checking it will be slow."""
     # A forbidden symbol leads to the *sink*, a state that rejects for ever. Words that enter it need not be run, and
-    # `live_moves` marks the other states.
+    # `live_moves` is the transition table with the other states marked.
     words = count_by_end_state(live_moves(hypothesis.detailed, task.sink), max(length, 0)).sum()
     if words > SLOW_CHECK:
         warn(
@@ -121,7 +121,7 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
     """Return the certificate for a proof as JSON data, without checking it."""
     certificate = Certificate(
         model_hash=hash_of(model),
-        # The hash before the user named the tokens and outputs, so that the certificate also holds for the bare file.
+        # The hash before the user named the tokens and outputs, so that the model's file matches without those names.
         unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
         task=replace(task, scope=UpTo(proof.listed_length)),  # the longest length that gets a margin of its own
         automaton=hypothesis.detailed,

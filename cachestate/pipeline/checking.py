@@ -6,8 +6,8 @@ the *observations* are the model's labels for all short words, which the learner
 the other optional inputs of `verify`, and a `Schedule` divides the budget among its methods. `Fitted` holds the learned
 automaton. A *proof* bounds the *margin*, the gap in logits to another label, on all words of a length.
 
-Automata that agree over the whole scope are verified once. What is found about one automaton is passed to the others,
-as far as they agree with it.
+Automata that agree over the whole scope are verified once. The *evidence* about one automaton, such as counterexamples
+and proofs, is passed to the others, as far as they agree with it.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Checked:
 
     @property
     def hypothesis(self) -> Hypothesis | None:
-        """The automaton whose labels were compared. None unless the specification is an explicit automaton."""
+        """The automaton whose labels were compared. None unless the specification has a full transition table."""
         return self.spec if isinstance(self.spec, Hypothesis) else None
 
 
@@ -55,7 +55,7 @@ def spec_of(task: Task, expected: Expected) -> Spec:
 def check_alone(
     backend: Backend, expected: Expected, schedule: Schedule, settings: Settings, budget: Budget
 ) -> Checked:
-    """Compare the model's labels with an expected machine that has a task of its own, and so shares no evidence."""
+    """Compare the model's labels with a machine that needs the model read in another way, and shares no evidence."""
     task = expected.task or backend.task
     spec, settings = spec_of(task, expected), replace(settings, observations=None, wants_proof=True)
     result = verify(backend.with_task(task), spec, task.scope, schedule, budget, settings)
@@ -85,8 +85,8 @@ def check_labels(
     Return the outcome for the learned automaton, and a list of those for `expected`, in its order.
     """
     task, observations = backend.task, settings.observations
-    # Whether the learned automaton was built to give exactly the observed labels. It was not if the learner smoothed
-    # over the model's errors, or used a `proposal`: guessed labels for longer words.
+    # Whether the learned automaton was built to give exactly the observed labels. It was not if the learner ignored
+    # some of them as the model's errors, or used a `proposal`: guessed labels for longer words.
     is_exact_fit = fitted.fit == "exact" and observations is not None and observations.proposal is None
     # `detailed` has the labels as read from the logits. `automaton` may reduce them to accept or reject (`_expected`).
     learned = Hypothesis.of(task, fitted.automaton, fitted.detailed, is_exact_fit)

@@ -2,8 +2,9 @@
 
 The *pipeline* learns an automaton from the model and verifies it, in the stages that a `Schedule` gives, and a `Run` is
 its result. A *backend* computes the model's logits on words, and its *task* says how words become tokens and logits
-become labels. `options.certify` asks for a proof from the weights, and `options.vocab` gives names to the tokens.
-`options.task` is None unless the user says how each symbol and answer is spelt, as text or as a list of tokens.
+become labels (the model's answers). `options.certify` asks for a proof, from the weights, that the model agrees with
+the automaton. `options.vocab` gives names to the tokens. `options.task` is None unless the user says how each symbol
+and answer is spelt, as text or as a list of tokens.
 
 Weights are *converted* to cachestate's `Transformer` if possible, and the conversion is checked against the original
 module, `origin_of(model).live`, if there is one. A failed check raises `LogitMismatch`, whose `gap` is the largest
@@ -46,7 +47,7 @@ Expectations = Callable[[Task], list[Expected]]
 def load_and_run(
     attempt: Attempt[AnyRun], source: Any, options: Options, expected: Expectations, schedule: Schedule
 ) -> tuple[AnyModel, AnyRun]:
-    """Load a model and run the pipeline, whose body is `attempt`: it extracts an automaton, or measures accuracy.
+    """Load a model and run the pipeline, which calls `attempt` to extract an automaton or to measure accuracy.
 
     If the converted weights turn out to give other logits than the original module, run the module as a black box.
     Raise an `Error` if there is no such module, or if a proof was asked for.

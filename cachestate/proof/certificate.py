@@ -40,7 +40,7 @@ KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
     "length", "margins", "method",
 )  # fmt: skip
-# The keys that hold `Certificate.hints`, by format version. Older hints must be present, but `parse` ignores them.
+# The keys for the saved choices of branch and bound, by format version. `parse` requires older ones, but ignores them.
 HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS, VERSION: stored_hints.KEYS}
 
 

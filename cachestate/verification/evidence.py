@@ -128,7 +128,7 @@ class Refuted:
 
 @dataclass(frozen=True)
 class LeastMargins:
-    """The least margins among the words that a search has tried, by length. They are negative for wrong words."""
+    """The least margins among words tried in a counterexample search, by length. A wrong word's is negative."""
 
     margins: Mapping[int, float]
 
@@ -212,7 +212,7 @@ class CheckResult:
 
     @property
     def max_length(self) -> int:
-        """The length at which sampling and the exhaustive test end. Methods for long words may go further."""
+        """The length at which sampling and the exhaustive test end. Proofs and counterexamples may go further."""
         return self.scope.max_length
 
     @property

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
     """Compare a transformer with the *source*, which is an automaton or a RASP program, and return the exit code.
 
     RASP is a language that compiles to transformer weights. The source is compiled to a transformer, which is saved and
-    loaded again, unless `--model` gives one. The *answer* is the automaton that is extracted from that transformer.
+    loaded again, unless `--model` gives one. An automaton is then extracted from that transformer.
     """
     options = flags.extraction_options(arguments)
     outputs.check_results(arguments)  # that the output files can be written

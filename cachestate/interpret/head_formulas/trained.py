@@ -1,11 +1,11 @@
 """Fit a formula for each attention head's output, where none can be derived from the weights, as in a trained model.
 
-A formula is a few *terms*, such as counts or earlier symbols. They are chosen to predict what the head writes to the
-residual stream, and `explained` is the share of its variance that they explain, beyond position and last symbol. They
-are accepted only if they pass a resample ablation, which replaces the head's output with its output on another prefix
-that has the same position, last symbol and values of the terms. `kept` is the share of the model's *labels* (its answer
-after each prefix) that are then unchanged, and `kept_without` is that share with no terms. A formula *restores* the
-difference of the two.
+A formula is a few *terms*: functions of the prefix, such as a count or an earlier symbol. They are chosen to predict
+what the head writes to the residual stream, and `explained` is the share of its variance that they explain, beyond
+position and last symbol. They are accepted only if they pass a resample ablation, which replaces the head's output with
+its output on another prefix that has the same position, last symbol and values of the terms. `kept` is the share of the
+model's *labels* (its answer after each prefix) that are then unchanged, and `kept_without` is that share with no terms.
+A formula *restores* the difference of the two.
 
 A head's formula, with these results, is its *summary*. The summary's kind is FITTED if a formula passed, NOT_NEEDED if
 the ablation with no terms changes almost no label, and otherwise UNNAMED.
@@ -40,8 +40,8 @@ FIRST_LOSS = 0.1  # if the best term alone loses a larger share of the restored 
 # COARSE_LOSS because later heads are slightly sensitive to the whole count, even if the model uses only the remainder.
 LEAKED_LOSS = 0.1
 # How far ablating a head must move the logits for a count to be reported, since any head with uniform attention writes
-# a count. A smaller move changes only *close calls*, labels that were nearly tied. The counting heads of the trained
-# model examples/ring.pt move the logits by 1 or more.
+# a count. A smaller move changes only labels that were nearly tied. The counting heads of the trained model
+# examples/ring.pt move the logits by 1 or more.
 MIN_LOGIT_EFFECT = 0.5
 NOT_NEEDED_TEXT = "the position and the last symbol can stand in for it"
 TERMS_BUILT_ON = 2  # a later head's candidate terms may contain this many leading terms of each earlier formula
@@ -117,7 +117,7 @@ def _candidates(intervention: Intervention, head: Head, table: HeadTable | None,
     block, index = head
     if table:
         attention = table.attention()
-    else:  # `on_words` uses only the first few words, so the order is reversed to avoid the held-out words
+    else:  # `on_words` uses only the first few words. Those are held out for testing, so the order is reversed.
         attention = Attention.on_words(intervention.backend, block, index, intervention.words[::-1].copy())
     plain = plain_terms(intervention.symbol, attention)  # the terms that are built directly on the symbols
     return plain + composed_terms(intervention.symbol, earlier, plain, intervention.evaluator) if block else plain

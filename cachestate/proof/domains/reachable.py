@@ -1,8 +1,9 @@
 """Constrain a zonotope's noise symbols to the attention outputs that words can really produce.
 
-A box around a block's attention output becomes a zonotope with one noise symbol in [-1, 1] for each axis. In many
-dimensions most of a box is near its corners, which no word reaches, so the range of a linear function over the box is
-several times its range over the words. The error of relaxing a neuron grows with the square of that range.
+A transformer block's attention outputs on a set of input words are bounded by a box, which becomes a zonotope with one
+noise symbol in [-1, 1] for each axis. In many dimensions most of a box is near its corners, which no word reaches, so
+the range of a linear function over the box is several times its range over the words. The error of relaxing a neuron
+grows with the square of that range.
 
 As in CROWN (Zhang et al. 2018), each linear function of the noise is therefore traced back to a direction in the
 attention output, and is maximised there. `Attention.highest` does that with Viterbi passes over the words.
@@ -22,13 +23,13 @@ from cachestate.proof.domains.zonotope import ROUNDING
 
 @dataclass(frozen=True)
 class ReachableOutputs:
-    """The constraint on a batch of zonotopes (*sets*) that a box's noise symbols give some word's attention output."""
+    """For a batch of zonotopes (*sets*), limits a box's noise symbols to values that some word produces."""
 
     attention: Attention  # [box] bounds on the attention weights and values of its words
     low: Tensor  # [box, axis] the box's lower ends
     high: Tensor
     axes: Tensor  # [box, axis, d_model] orthonormal
-    is_cut: Tensor  # [box, axis] whether the box was bisected along it, so that some words lie outside
+    is_cut: Tensor  # [box, axis] whether branch and bound bisected the box along it, leaving some words outside
     noise: slice  # the noise symbols of the axes
     box: np.ndarray  # [set] which box each zonotope of the batch derives from
 

@@ -7,9 +7,9 @@ linearising norms and activations grows with the square of the boxes' widths, so
 narrows the widths that cause most error.
 
 Regions are split for two purposes. One is to prove the *conditions*, the inequalities that a label demands of the
-logits. The other is to fill a block's *table*, whose *entries* each bound the keys and values of some of the words at
-one position. A region's *margin* is how far its logits are from violating the conditions. Regions that differ only in
-their last box share one *row* of the batch's activations (`batch.row`).
+logits. The other is to fill a block's *table* of bounds on the keys and values at each position. A region's *margin* is
+how far its logits are from violating the conditions. Regions that differ only in their last box share one *row* of the
+batch's activations (`batch.row`).
 """
 
 from __future__ import annotations
@@ -40,8 +40,9 @@ MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm s
 
 # Factors on the gain from bisecting the last box. The first two are below 1 because a box that has been bisected can no
 # longer be given new, better fitting axes.
-PIECE_BISECTION = 0.7  # when filling a table
-# When proving conditions. Their bound is afterwards minimised over real words, which rules out most of the box anyway.
+PIECE_BISECTION = 0.7  # when filling a table, whose regions are called pieces
+# When proving the conditions for a set of words (a case). Their bound is afterwards minimised over the region's words,
+# which rules out most of the box anyway.
 CASE_BISECTION = 0.4
 # When proving conditions with a box for each head. Bisection then also rules out the words outside each half.
 HEAD_BISECTION = 3.0

@@ -95,7 +95,7 @@ class PairScorer:
         return [Outcome(0.0, min(suffixes)) if suffixes else Outcome(1.0) for suffixes in rejected]
 
     def distinction_precision(self, pairs: IntArray, rng: np.random.Generator, budget: Budget) -> list[Outcome]:
-        """Score the share of the model's own distinguishing suffixes that are legal after the first prefix only."""
+        """Score the share of the `rejected_suffixes` that are legal after the first prefix only."""
         rejected = self.rejected_suffixes(pairs, PRECISION_SUFFIXES, False, rng, budget)
         owners = [number for number, suffixes in enumerate(rejected) for _ in suffixes]
         suffixes = [suffix for found in rejected for suffix in sorted(found, key=lambda suffix: (len(suffix), suffix))]
