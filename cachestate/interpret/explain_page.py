@@ -86,7 +86,7 @@ def explain_page(
         "length": length,
         "automaton": _packed_automaton(inputs.automaton, task),
         "expected": _packed_automaton(hypothesis.automaton, hypothesis.task) if hypothesis.is_expected else None,
-        "agreement": [asdict(row) for row in hypothesis.checked.agreement],  # the rate at each length
+        "agreement": [asdict(row) for row in hypothesis.checked.agreement],  # the rate of agreement at each length
         "exact": min(hypothesis.checked.exact_length, task.max_length),  # every word up to this length agrees
         "wrongWords": wrong_words,
         "differing": wrong_words[0]["word"] if can_step else None,  # the counterexample
@@ -102,7 +102,7 @@ def explain_page(
         "explain.html",
         data,
         overview=overview,
-        mechanism=findings.mechanism,
+        mechanism=findings.mechanism,  # sentences that say how the model computes its state
         has_state_terms=bool(findings.heads.state_terms.terms),  # the terms that decide the automaton's state
         predicts=is_language_model(task) and isinstance(task.readout, Argmax),
         symbols=f"the symbols {joined(quoted)}" if 1 < len(quoted) <= MAX_NAMED_SYMBOLS else None,
@@ -172,8 +172,8 @@ def _packed_terms(heads: HeadAnalysis, left_out: list[str]) -> dict[str, Any]:
 
 def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str]) -> dict[str, Any]:
     """Return the weights and plots for running the model in the browser. Anything omitted is noted in `left_out`."""
-    backend, sample = inputs.backend, findings.sample
-    if not isinstance(backend, ReferenceBackend):  # the findings already have a note on that
+    backend, sample = inputs.backend, findings.sample  # `sample` has random words, with the model's activations
+    if not isinstance(backend, ReferenceBackend):  # the weights cannot be read, which the findings already note
         return {"model": None}
     task, network = backend.task, backend.network
     if sample is None or backend.cost.weights > MAX_LIVE_WEIGHTS:  # a model with no key-value cache has no sample

@@ -146,7 +146,7 @@ class Bounds:
         return self.heads[block].to_residual(box, self.tables[block].boxes)
 
     def output(self, block: int, regions: Regions, x: Zonotope, attention: Attention) -> Zonotope:
-        """Return a block's output. Its noise symbols are those of `x`, then the box's, then the block's errors."""
+        """Return a block's output. Its noise symbols are those of `x`, then the box's, then those of relaxations."""
         return block_output(self.heads[block].block, x, self.written(block, regions, x, attention))
 
     def last_output(self, batch: PropagatedBatch) -> Zonotope:

@@ -1,9 +1,9 @@
 """Merge boxes around keys and values into a few larger ones, by a k-d tree.
 
-A proof bounds a block's keys and values at each edge of the *trellis*, the layered DAG of all words. It first divides
-the words that take an edge into many *pieces*, each with its own box. One box around them all would lose which keys go
-with which values, and one for each piece would make attention slow to bound. So similar pieces are grouped into
-*cells*, and each cell gets one box. Any grouping is sound.
+A proof about a transformer bounds a block's keys and values at each edge of the *trellis*, the layered DAG of all
+words. It first divides the words that take an edge into many *pieces*, each with its own box. One box around them all
+would lose which keys go with which values, and one for each piece would make attention slow to bound. So similar pieces
+are grouped into *cells*, and each cell gets one box. Any grouping is sound.
 """
 
 import numpy as np
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cachestate.proof.domains.scores import Boxes
 
-# It is relative, and far above rounding error. So equal widths, and pieces in the very middle of a cell, are treated
-# alike on every computer, and a saved proof gets the same cells when it is checked.
+# A relative offset, far above rounding error, that breaks ties. So equal widths, and pieces in the very middle of a
+# cell, are treated alike on every computer, and a saved proof gets the same cells when it is checked.
 TIE_BREAK = 1e-7
 
 

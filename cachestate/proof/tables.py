@@ -1,9 +1,9 @@
 """Tables of boxes that bound each block's keys and values on all words at once: an abstract key-value cache.
 
 The words are the paths of the `Trellis`, a layered DAG whose edges have *letters* (symbol indices, or a mark for a
-fixed token). Each vertex has a *stage*: the automaton's state, with progress through any fixed tokens after the word. A
-*region* is a set of such paths, with a box around each block's attention output at the last token. A *split* divides a
-region in two, by the letter at one position or by bisecting a box.
+token of the fixed prompt or suffix around every word). Each vertex has a *stage*: the automaton's state, with progress
+through the suffix. A *region* is a set of such paths, with a box around each block's attention output at the last
+token. A *split* divides a region in two, by the letter at one position or by bisecting a box.
 
 In the first block, keys and values depend only on position and token. For a later block, the words that take one edge
 form a region, which is split into *pieces* on which the earlier blocks are nearly linear. Pieces with similar keys and
@@ -43,7 +43,7 @@ POSITIONS_AT_ONCE = 12  # the pieces of this many positions share batches
 
 @dataclass(frozen=True)
 class FrameHint:
-    """The stored description of a `Frame`, the coordinate system in which a later block's keys and values are boxed."""
+    """What a saved proof stores of a `Frame`: the coordinates in which a later block's keys and values are boxed."""
 
     origin: FloatArray  # [head, d_head] subtracted from all keys, which does not change the attention
     keys: FloatArray  # [head, direction, d_head] the leading axes, to be completed to an orthonormal basis

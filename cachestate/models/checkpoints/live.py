@@ -72,14 +72,14 @@ def from_callable(
 
 
 def is_worth_converting(library: LibraryModel, max_converted: int) -> bool:
-    """Return whether to try. A family without a converter can only be traced, which is too slow for a large model."""
+    """Return whether to try. A model type with no converter can only be traced, which is too slow for large models."""
     is_known = library.config.model_type in FAMILIES
     return library.weights <= (max_converted if is_known else min(max_converted, SMALL_WEIGHTS))
 
 
 def unconverted(library: LibraryModel) -> BlackBox:
     """Return the black box for a language model that `transformers` runs. Its weights are not touched."""
-    roles = stated_roles(library.text_config.to_dict(), library.text_config.vocab_size)
+    roles = stated_roles(library.text_config.to_dict(), library.text_config.vocab_size)  # the special tokens
     # A table of positions ("standard") is a hard limit, whereas the user may run rotary positions past the stated one.
     kind = "rotary" if getattr(library.text_config, "rope_parameters", None) else "standard"
     return BlackBox(Caller(library), Config(**roles, n_ctx=library.positions, positional_embedding_type=kind))
@@ -206,7 +206,7 @@ class _Converter:
             # A conversion was made, so unusual layers or tensor names are not what stopped it.
             is_superseded = self.obstacle in (None, UNUSUAL_LAYERS) or self.is_about_tensors
             self.obstacle = missed if is_superseded else f"{self.obstacle}; {missed}"
-        if self.obstacle:  # a "summary" is a formula for what an attention head computes
+        if self.obstacle:
             warn(f"this module is called as a black box, so it gets no proofs or head formulas: {self.obstacle}")
         return box
 

@@ -1,1 +1,1 @@
-"""Proofs for words of any length, for models without learned position embeddings, which would limit the length."""
+"""Proofs that a model agrees with an automaton on words of any length. It must have no learned position embeddings."""

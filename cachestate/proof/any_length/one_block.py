@@ -24,15 +24,16 @@ from cachestate.tasks.readout import Argmax
 from cachestate.util.arrays import FloatArray
 
 BATCH_FLOATS = 2e6  # the most floats in a batch's generators inside the MLP; more do not fit the processor's cache
-WORK_PER_BATCH, WORK_PER_GENERATED = 1e8, 300  # for a batch's calls into torch, and for each of those floats
+# The estimated cost, in multiplications, of a batch's calls into torch, and of each float in its generators.
+WORK_PER_BATCH, WORK_PER_GENERATED = 1e8, 300
 
 
 @dataclass(frozen=True)
 class Forms:
-    """Lower bounds on the value of each inequality, which must be positive. A bound is valid only if it is positive."""
+    """Constant and affine lower bounds on the slack of each inequality. A bound is valid only if it is positive."""
 
-    least: FloatArray  # [region, inequality] value >= least, for all values of the masses' noise symbols
-    # [region, inequality] value >= constant + slopes @ noise. It is minus infinity if there is no such linear bound.
+    least: FloatArray  # [region, inequality] slack >= least, for all values of the masses' noise symbols
+    # [region, inequality] slack >= constant + slopes @ noise. It is minus infinity if there is no such linear bound.
     constant: FloatArray
     slopes: FloatArray  # [region, inequality, noise]
 
@@ -106,7 +107,7 @@ class OneBlock(FirstBlock):
         share = (influence / influence.sum(1, keepdim=True)).nan_to_num(0, 0, 0)
         joint = sizes[:, :noise] + 2 * share * sizes[:, noise:].sum(1, keepdim=True)
         influence = joint.nan_to_num(0, 0, 0)
-        if self.conditions.readout.is_linear:
+        if self.conditions.readout.is_linear:  # whether the inequalities are linear in the logits
             # These are the logits times the final norm's divisor, `length`. Dividing a positive lower bound by the
             # largest possible divisor gives a lower bound for the true logits.
             logits, length = scaled_logits(self.network, x, written)

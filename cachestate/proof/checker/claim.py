@@ -52,7 +52,7 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
     _check_range(model, certificate)
     conditions = conditions_of(task, certificate.automaton)
     # A label may list the symbols that can come next. Exactly the other symbols must then lead to a rejecting sink.
-    if conditions.length < task.max_length:  # `conditions.length` is the greatest length at which they can be met
+    if conditions.length < task.max_length:  # up to `conditions.length`, some logits could give every word its label
         raise Rejected(
             f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
             "outputs, or one that does not follow from what the label before it forbids"

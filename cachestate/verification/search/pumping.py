@@ -60,8 +60,8 @@ def pump(
 ) -> list[Evidence]:
     """Search the lengths from `shortest` to `longest`. Return the least margins seen, and any counterexamples found."""
     if backend.task.sink is not None and not backend.exact.shares_prefixes:
-        # The labels say which symbols may come next, so a word's label depends on those of all its prefixes. This
-        # backend would need a separate forward pass for each prefix.
+        # The labels say which symbols may come next, so a word's label depends on those of all its prefixes. The model
+        # at full precision (`backend.exact`) would need a separate forward pass for each prefix.
         return []
     longest = min(longest, longest_in_memory(backend.exact, budget.memory))
     search = _Pumping(for_long_words(backend, longest), hypothesis, shortest, budget)
