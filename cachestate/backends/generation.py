@@ -25,7 +25,7 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 
-BATCHES = 4  # times the batch size is the number of paths generated together, since equal paths share a row of a batch
+BATCHES = 4  # this many batches' worth of paths are generated together, since equal paths share a row of a batch
 TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for `warn_if_top_symbols_tie`; few enough that their cost is negligible
 # A warning is given if the second symbol has over 85% of the top symbol's probability after over 25% of prefixes.
 TIE_RATIO, TIE_SHARE = 0.85, 0.25

@@ -55,7 +55,7 @@ BRIEF_ACCURACY: dict[str, Any] = {"samples": 256, "counting_seconds": 0.2, "accu
 class Progress:
     """The state after a round, from which an interrupted repair resumes."""
 
-    identity: str  # of the model, the automaton and the seed
+    identity: str  # a hash of the model, the automaton and the seed
     tensors: Weights  # the latest values of the parameters
     best: Weights  # those with the highest `_standing`
     best_standing: list[float]
@@ -76,7 +76,7 @@ class RepairRun:
     changes: Changes
     rounds: int
     steps: int
-    stopped: str | None  # None if the model is proved, and otherwise "budget", "stalled" or "diverged"
+    stopped: str | None  # None if the model is proved; else "budget", "diverged" or "stalled" (errors stayed frequent)
 
 
 def is_proved(run: EvaluationRun) -> bool:
@@ -127,7 +127,8 @@ class _Repair:
         model, verified = self.verify(self.model, self.schedule.first_proof_seconds)
         task, hypothesis = verified.main.task, verified.main.hypothesis
         assert hypothesis is not None
-        # The inequalities that the logits must meet in each state. `detailed` has the labels as the logits give them.
+        # The inequalities that the logits must meet in each state. `detailed` is the automaton with the labels that are
+        # read from the logits, such as a set of next tokens where the user sees only "accept" or "reject".
         conditions = conditions_of(task, hypothesis.detailed)
         if (length := min(conditions.length, hypothesis.provable_length(task))) < task.max_length:
             raise Error(
@@ -141,7 +142,7 @@ class _Repair:
         )
         identity = hashlib.sha256(f"{identity} {self.options.seed}".encode()).hexdigest()
         progress = Progress(identity, initial, initial, _standing(verified), suspects=_suspects(verified))
-        if is_proved(verified):  # saving may round the weights, or name the tokens, and so make another model
+        if is_proved(verified):  # the saved model may differ, by rounded weights or the token names of `vocab=`
             model, verified = self.verify(self.parameters.model(initial), self.schedule.round_proof_seconds)
         stopped: str | None = None
         if not is_proved(verified):
@@ -205,7 +206,7 @@ class _Repair:
         return None
 
     def verify(self, model: Transformer, seconds: float | None) -> tuple[Transformer, EvaluationRun]:
-        """Evaluate a model with that much of the budget, or with all that is left. Ctrl-C ends the whole repair."""
+        """Evaluate a model with about `seconds` of work, or if None, all that is left. Ctrl-C ends the whole repair."""
         budget, schedule = self.budget, self.schedule
         if seconds is not None:
             budget = budget.part(min(seconds * WORK_PER_SECOND / max(budget.work, 1), 1))

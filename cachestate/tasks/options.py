@@ -42,7 +42,7 @@ class Options:
     Attributes:
         max_length: Consider words of up to this many symbols, or of "all" lengths. By default, as many as fit in the
             model's context. If that has no limit, the default is "all" for a model whose weights were converted to
-            cachestate's own transformer, and otherwise 64.
+            cachestate's own transformer, and 64 for a black box, which can only be run.
         config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
             JSON file.
         vocab: The token names in the order of their ids, for a model that carries none.
@@ -78,15 +78,15 @@ class Options:
             ("cascade"); by running the words ("tree"); or by the first of these that works on the model ("auto").
         certify: Whether to prove that the model agrees with the automaton, and keep the proof as the result's
             `certificate`.
-        seconds: A limit on the time, which also sets how much computation is planned. By default there is no limit, and
-            a run plans what takes about 30 s on two cores: 90 s with `certify`, and 30 s more for each specification.
+        seconds: A limit on the time, which also sets the budget of computation. By default there is no time limit, and
+            the budget lasts about 30 s on two cores: 90 s with `certify`, and 30 s more for each specification.
         memory: The gigabytes that the algorithms may use, beside the model's weights.
         words: How words are sampled to estimate how often the model agrees with the automaton: "uniform", "balanced" by
             label, from the "model", or from a file's lines. The "probabilistic" and "hidden" fits choose their own
             words, so with them only "uniform" and "model" are accepted, and neither changes which words are drawn.
         seed: The seed for sampling and search.
         device: The torch device for forward passes, such as "cuda".
-        scheduler: The address of a Dask scheduler whose workers share the words.
+        scheduler: The address of a Dask scheduler, among whose workers the words to check are divided.
         progress: Whether to show progress bars.
     """
 

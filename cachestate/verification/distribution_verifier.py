@@ -11,9 +11,9 @@ weighted by its probability under the model, except in the mean of KL(process, m
 A *side* is the model or the process. A batch of `Prefixes` holds each side's next-symbol probabilities, as `model` and
 `process` [prefix, symbol], and each side's probability of the prefix itself, as `weights` [prefix, side].
 
-The *backend* computes the model's logits, perhaps in float32. Its `exact` form runs known weights in float64, and its
-`definitive` form is the model's own forward pass, in the model's dtype. Its `task` holds the alphabet, and turns symbol
-indices into names. *Work* is the budget's unit, about one multiplication.
+The *backend* computes the model's logits, perhaps in float32. Its `exact` form uses float64, unless the model is a
+black box, and its `definitive` form is the model's own forward pass, in the model's dtype. Its `task` holds the
+alphabet, and turns symbol indices into names. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations

@@ -5,10 +5,10 @@ take one length at a time, and end at `scope.max_length`. These may go on to the
 be infinite. Each is given `checked`, the result so far, and returns further evidence. In `checked`, every word agrees
 up to `exact_length`, and `is_exact` says that every word in the scope does.
 
-The *backend* computes the model's logits, and `backend.exact` runs its weights in float64 if they are known. The user's
-automaton is `hypothesis.automaton`. Proofs are about `hypothesis.detailed`, which has the labels as they are read from
-the logits: for example a set of next symbols, where the user sees only "accept" or "reject". A *label* is the answer
-for a word, and its *margin* is its lead in logits over the next best.
+The *backend* computes the model's logits, and `backend.exact` does so in float64 unless the model is a black box. The
+user's automaton is `hypothesis.automaton`. Proofs are about `hypothesis.detailed`, which has the labels as they are
+read from the logits: for example a set of next symbols, where the user sees only "accept" or "reject". A *label* is the
+answer for a word, and its *margin* is its lead in logits over the next best.
 """
 
 import math
@@ -80,7 +80,8 @@ class LongStages:
 
     def extend_by_windows(self, checked: CheckResult) -> list[Evidence]:
         """Return the best proof so far, extended to the whole scope, if it has newly reached `sufficient_length`."""
-        # A proof has a margin bound for each length up to `proof.length`. It holds up to `proof.reach`, maybe further.
+        # All lengths up to `proof.length` are proved. `proof.reach` is the length to which the proof has been extended
+        # without a separate margin bound for each length, or -1.
         proof, needed = checked.proof, self.sufficient_length
         return (
             [replace(proof, reach=self.scope.limit)]
@@ -100,7 +101,10 @@ class LongStages:
         )
 
     def bound(self, checked: CheckResult, rounds: int | None, budget: Budget) -> list[Evidence]:
-        """If all words agree up to `scope.max_length`, try to prove longer ones in `rounds` of branch and bound."""
+        """If all words agree up to `scope.max_length`, try to prove longer ones by branch and bound.
+
+        `rounds` limits the number of attempts, each of which has finer bounds and more splits than the last.
+        """
         goal = int(min(self._last_open(checked), self.sufficient_length or MAX_BOUNDED, MAX_BOUNDED))
         is_due = self.scope.max_length <= checked.exact_length < goal and not checked.is_exact
         if not (is_due and self.can_prove):

@@ -1,9 +1,9 @@
-"""Find and test a formula for what each attention head reads, and describe the automaton's states by the formulas.
+"""Find and test a formula for what each attention head computes, and describe the automaton's states by the formulas.
 
 A formula is made of *terms*, such as counts or earlier symbols. A head's formula with its test results is its
-*summary*. The *cascade* is an exact extraction that merges prefixes with equal key-value caches into *classes*. If it
-succeeded, the formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled words, and
-count only if a permutation test sets the model apart from copies of itself with shuffled weights.
+*summary*. The *cascade* extracts the automaton exactly, by merging prefixes with equal key-value caches into *classes*.
+If it succeeded, the formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled
+words, and count only if a permutation test sets the model apart from copies of itself with shuffled weights.
 
 Either way, formulas are tested by resample ablation, first one head at a time and then all heads together. This
 replaces a head's output with its output on another prefix that has the same position, last symbol and values of the
@@ -194,7 +194,7 @@ def _is_dominated_by_noise(
 
 
 def _criteria(intervention: Intervention, fits: bool) -> Criteria:
-    """Return the default criteria if the model has a state to explain, and the strict ones otherwise.
+    """Return the default criteria for accepting a formula if the heads appear to track a state, else the strict ones.
 
     That takes three things. An automaton of at most `MAX_STATES` states fits the model. Ablating all heads with no
     formulas changes the label on enough prefixes. And on enough prefixes, the position and the last symbol do not

@@ -9,6 +9,8 @@ arrays that map each letter to a class:
 - `read_class`, of what the head *reads*: its attention-weighted mean of values.
 - `output_class`, of the head's *output*: the residual vector that later blocks see, after the MLP has run too.
 
+A query *attends* to a key if the key's attention score is within a fixed distance of the query's best score.
+
 A formula is a small machine too, such as a counter of *marked* positions (those that meet some condition). It *fits*
 if, on every transition of its product with the transducer, the head's input and the formula's value determine the
 head's output.

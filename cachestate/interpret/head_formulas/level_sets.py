@@ -2,7 +2,7 @@
 
 A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixes that agree on the chosen terms form a
 *class*, which predicts its most common state. Each attention head has a *summary*, whose `terms` are the head's
-*formula*: they describe what the head reads. The search starts from those terms, the position and the last symbol
+*formula*: they describe what the head computes. The search starts from those terms, the position and the last symbol
 (`intervention.symbol`). It greedily drops terms, sums them and takes them modulo a period, for as long as the state is
 predicted no worse.
 
@@ -47,7 +47,7 @@ class StateTerms:
     """The terms that decide the state."""
 
     terms: Terms = ()
-    # Short names, such as "A", for the long ones and for long subterms that conditions test. Subterms come first.
+    # Short names, such as "A", for the long ones and for long subterms whose value an `Is` tests. Subterms come first.
     names: dict[Term, str] = field(default_factory=dict)
 
     @staticmethod

@@ -63,7 +63,7 @@ class Space(ABC, Generic[Batch]):
 
     @abstractmethod
     def roots(self) -> Batch:
-        """Return regions that cover all words whose label demands anything of the logits."""
+        """Return the initial regions. They cover the non-empty live words whose label constrains the logits."""
 
     @abstractmethod
     def shortest(self, regions: Batch) -> FloatArray:

@@ -26,9 +26,11 @@ class _Outcome:
     weak_words: Sequence[tuple[int, ...]]  # those at which the bounds were weakest
     work: float
     tree: Tree
-    waiting: int
-    least: float
-    has_failed: bool
+    waiting: int  # the number of regions that are not yet bounded
+    least: float  # the least margin bound among the proved regions
+    has_failed: bool  # whether the round has given up on the case
+    # Whether one of its latest regions had no finite bound, could not be split further, or had bounds on its
+    # activations that include a point with a wrong label.
     is_loose: bool
 
 
