@@ -72,7 +72,7 @@ class Explanation:
         """The extraction's report and the findings of the analyses, as JSON data.
 
         The findings include `mechanism` (how the model computes its state, in words), `replacement` (whether prefixes
-        of one state have interchangeable key-value caches), `summaries` (a formula for what each head reads), `probes`
+        of one state have interchangeable key-value caches), `summaries` (a formula for each head's output), `probes`
         (linear probes for the state) and `wrong_word` (activation patching on a counterexample). `left_out` says what
         could not be measured. docs/reference.md lists all the keys.
         """
@@ -115,7 +115,7 @@ def explain_run(name: str, model: AnyModel, run: Run, result: Result, budget: Bu
     inputs = AnalysisInputs(
         model=model,
         backend=backend,
-        definitive=run.backend.definitive,
+        definitive=run.backend.definitive,  # runs the model's own forward pass
         observations=learned.observations,
         automaton=result.automaton,
         fits=result.fits and not only_lists_words,
@@ -124,6 +124,7 @@ def explain_run(name: str, model: AnyModel, run: Run, result: Result, budget: Bu
     )
     findings = analyse(inputs, run.schedule, run.options.seed, budget)
     findings.report |= beliefs | {"left_out": left_out + findings.report["left_out"]}
+    # A claim records on which words the model agrees with an automaton. `fits` says that a small automaton was found.
     computes = about_fit(claim_of(run, run.extracted), result.automaton.states, result.fits)
     if expected is not None and result.expect is not None and result.expect.isomorphic:
         computes += f" That automaton is {expected.name}."

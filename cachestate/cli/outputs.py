@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from cachestate.repaired import Repair
     from cachestate.result import Result
 
-INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words", "task"  # those that may name a file to read
+# The command-line arguments that may name a file to read.
+INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words", "task"
 # Files beside a model that may be read with it. Weights count only if the model is given as a folder, config or script.
 COMPANION_PATTERNS = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
 WEIGHT_PATTERNS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
@@ -138,7 +139,8 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
         outputs += [(path, partial(write_automaton, machine, layout=arguments.layout)) for path in arguments.out]
     elif arguments.out:
         warn(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
-    # The plot shows how often model and automaton agree at each length. `expect` is the verdict for --expect, if given.
+    # The plot shows how often model and automaton agree at each length. `expect` is the result of comparing the model
+    # with the specification that the user gave as --expect, if any.
     plot = partial(plot_agreement, run_of(result), result.expect)
     write_each([*outputs, *reports_of(result, arguments, plot)], text)
 

@@ -1,9 +1,10 @@
 """Run the interpretability analyses on a model and its extracted automaton, and collect their results.
 
-Any model gets the *replacement* test: whether its label stays when a prefix is replaced with the shortest word that
-leads to the same state. A model whose weights cachestate can read also gets activation patching on a counterexample,
-swaps of key-value caches between prefixes, a formula (a *summary*) for what each attention head reads, and probes for
-the state. A counterexample (`refutation`) is a word to which model and automaton give different labels.
+Any model gets the *replacement* test: whether its answer, or *label*, stays when a prefix (and so its key-value cache)
+is replaced with the shortest word that leads to the same state. A model whose weights cachestate can read also gets
+activation patching on a counterexample, swaps of parts of the cache between prefixes, a formula (a *summary*) for each
+attention head's output, and probes for the state. A counterexample (`refutation`) is a word to which model and
+automaton give different labels.
 
 The *backend* runs the model, and `has_cache` says that the model is causal and answers at its last token. A *task* says
 how words become tokens and how logits become labels. A `Budget` limits time and *work*, a count of arithmetic
@@ -168,14 +169,14 @@ def _analyse_weights(
         )
     heads = findings.heads
     report |= heads.report | {"left_out": report["left_out"] + heads.left_out}
-    if inputs.fits:
+    if inputs.fits:  # `user_sink` is the label of the rejecting sink, and the live states are the others
         findings.mechanism = mechanism(heads, has_sink=not live_states(automaton, backend.task.user_sink).all())
         report["mechanism"] = " ".join(findings.mechanism) or None
     if report["wrong_word"]:
         # Patching names key-value heads and summaries name query heads. So the text quotes summaries only if each query
         # head has a key-value head of its own.
         summaries = heads.summaries if all(block.heads == block.kv_heads for block in backend.network.blocks) else []
-        names = heads.state_terms.names if report["mechanism"] else {}
+        names = heads.state_terms.names if report["mechanism"] else {}  # short names for long formulas
         text = patching_sentences(report["wrong_word"], summaries, backend.task.alphabet, names)
         report["why_wrong"] = report["wrong_word"]["text"] = text
     if findings.sample is not None and automaton.states > schedule.max_probed_states:

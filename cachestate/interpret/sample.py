@@ -25,7 +25,9 @@ MAX_FLOATS = 40_000_000  # the most residual stream coordinates that are stored
 BYTES_PER_FLOAT = 40  # includes the residuals of an untrained control model, and the copies that the probes make
 MIN_WORDS = 12  # enough to train a probe and to test it
 MAX_WORK = 1e12  # for all analyses of the sample; under a minute
-PASSES = 6  # forward passes that the analyses make: by the model, by the untrained control, and on extended prefixes
+# The forward passes that the analyses make: by the model and by the untrained control on the sample, and by the model
+# on the sample's prefixes with short continuations.
+PASSES = 6
 PROBE_WORK_PER_POSITION = 1.2e7  # the measured work of training all probes, for each position of a word
 
 

@@ -1,10 +1,11 @@
 """Which letters a word must have in order to use an entry of a block's key-value table.
 
-The words are the paths of a layered DAG, whose edges have *letters*: symbol indices, or a mark for a fixed token. An
-*entry* bounds the keys and values of some of the words that take one edge. Those words share their last few letters,
-and may have been singled out by their letters at earlier positions. Branch and bound splits words by letters too, and a
-set of words that cannot meet an entry's requirements leaves that entry out. So its splits also tighten the tables.
-In shapes, a *row* is one such set of words.
+A proof bounds a transformer's activations on many words at once. The words are the paths of a layered DAG, whose edges
+have *letters*: symbol indices, or one extra value for the fixed tokens that come before or after every word. An *entry*
+bounds the keys and values of some of the words that take one edge. Those words share their last few letters, and may
+have been singled out by their letters at earlier positions. The proof's branch and bound splits sets of words by
+letters too, and a set that cannot meet an entry's requirements leaves that entry out. So its splits also tighten the
+tables. In array shapes, a *row* is one such set of words.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""The entry point of the cascade, which chooses its tolerance and word length.
+"""The entry point of the cascade, an extraction method. This module chooses its tolerance and word length.
 
-The cascade finds a transformer's label for every word up to a length by merging equal key-value caches, head by head.
+The *cascade* finds a transformer's label for every word up to a length by merging equal key-value caches, head by head.
 One *pass* does that for one length, and merges vectors that lie within one tolerance. A pass is *proved* if the error
 of its merges, propagated to the logits, is below the smallest margin (the gap in logits between a word's label and the
 next best). As a safeguard, its labels are also compared with forward passes on a few words.
@@ -205,7 +205,7 @@ class _Cascade:
         for record in run_pass(self.prepared, length, tolerance, budget):
             for radius in radii:
                 radius.update(record)
-            if isinstance(record, HeadProduct):  # the classes after a head; those after a block's last head are kept
+            if isinstance(record, HeadProduct):  # counts the classes of caches after a head; a block's last count stays
                 cache_classes[record.run.head.block] = record.sizes
         outcome = record  # the last record of a pass is its result
         assert isinstance(outcome, Outcome)
@@ -230,8 +230,9 @@ class _Cascade:
     def agrees_with_model(self, result: _PassResult) -> bool:
         """Return whether forward passes on a few words give the same labels as the pass.
 
-        One word is enough if the pass is proved and the model is *plain*: causal, and exactly sparse as stored.
-        That word goes through only the heads and neurons that reach the output.
+        One word is enough if the pass is proved and the model is *plain*: causal, with weights that are sparse as they
+        are stored, without a rotation or treating small ones as 0. That word goes through only the heads and neurons
+        that reach the output.
         """
         observations = result.observations
         if result.is_proved and observations.merges is not None and observations.merges.is_plain:

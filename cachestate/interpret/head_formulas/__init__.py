@@ -1,4 +1,4 @@
-"""Find a formula for what each attention head reads, and describe each automaton state by the formulas' values.
+"""Find a formula for each attention head's output, and describe each automaton state by the formulas' values.
 
 `analysis` is the entry point, and `terms` defines the formula language. Formulas are derived exactly (`exact`) if the
 automaton could be extracted by merging prefixes with equal key-value caches. Otherwise they are fitted (`trained`).

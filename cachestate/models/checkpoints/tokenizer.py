@@ -117,7 +117,7 @@ class Tokenizer:
         in `settings`, the content of the model's `config.json`.
         """
         config, is_classifier = self.with_names(config, tokens), config.outputs is not None
-        # A checkpoint's special ids may be a library's unchanged defaults, which the token names reveal.
+        # A checkpoint's special ids may be a library's unchanged defaults. `with_roles` corrects them by the names.
         corrected = with_roles(config, config.vocab or ())
         start = set(corrected.prompt or [-1])  # -1 is no token's id
         is_also_end = corrected.prompt == config.prompt and start <= set(token_ids_of(settings, "eos"))

@@ -108,7 +108,7 @@ class CountSpace(Space[CountRegions]):
         # `influence` [region, axis] is how much each interval widens the heads' outputs.
         axes = np.where(can_split.any(1), np.where(can_split, influence, -1).argmax(1), NO_SPLIT)
 
-        def word(row: int) -> Blocks:
+        def word(row: int) -> Blocks:  # a word as pairs of a subword and its number of repetitions
             words, symbol, _ = self.cases[regions.case[row]]
             return [*words.runs([*map(int, multiples[row, 1:])]), ((symbol,), 1)]
 
@@ -117,7 +117,10 @@ class CountSpace(Space[CountRegions]):
         return Findings(forms.least.min(1), axes, margins, self.shortest(regions), word, work)
 
     def children(self, regions: CountRegions, axes: np.ndarray) -> tuple[CountRegions, np.ndarray]:
-        """Split each region in two: its scales as `halves` does, or one of its ratios at the midpoint."""
+        """Split each region in two: one of its ratios at the midpoint, or its interval of scales.
+
+        The interval of scales is split at its geometric mean or, if it is infinite, at a fixed multiple of its start.
+        """
         both = regions[np.arange(len(regions)).repeat(2)]
         axis, is_second = axes.repeat(2), np.tile([False, True], len(regions))
         (end, start), middle = halves(both.low, both.high), (both.least + both.most) / 2

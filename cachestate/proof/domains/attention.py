@@ -1,4 +1,4 @@
-"""Bounds on a block's attention output at one position, over a set of words that lead there.
+"""Bounds on a block's attention output at the last token, over a set of words.
 
 The words are the paths of the *trellis*, a layered DAG with one token on each edge, and a `Table` bounds the key and
 the value at each edge.
@@ -32,7 +32,9 @@ from cachestate.util.lanes import LANES
 PAD = 1e-11  # times the summed magnitudes of the values: exceeds the rounding of any path's sum, the model's or ours
 MIN_PAD = 1e-30  # added to that, since a smaller product of a weight and a value may underflow
 TERM_FLOATS = 1_000_000  # the most terms that are held at once
-SHRINKAGE = 0.1  # shrinks covariances between heads when axes are chosen, since bounds couple heads only partly
+# When `axes` are chosen, covariances between heads are reduced by this share, since the bounds make only partial use of
+# the correlation between heads.
+SHRINKAGE = 0.1
 TIE_BREAK = 1e-9  # of a covariance's trace; it separates equal eigenvalues, so that every computer finds the same axes
 
 
@@ -49,7 +51,8 @@ class Table:
     position: np.ndarray  # [entry] in ascending order
     letter: np.ndarray  # [entry] its symbol's index, or the alphabet's size for a token of a fixed prompt or suffix
     boxes: Boxes
-    # The letters that a word needs in order to use each entry. Only after the first block, where no edges share one.
+    # The letters that a word needs, at each position, in order to use each entry. It is None for the first block, the
+    # only one in which several edges may share an entry.
     requirements: Requirements | None = None
 
 

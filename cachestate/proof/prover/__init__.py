@@ -140,8 +140,8 @@ class Prover:
         trellis = Trellis.of(task, moves, self.length)
         self.open = {size: cases_of(task, self.conditions, trellis, size) for size in range(1, self.length + 1)}
         if len(self.backend.network.blocks) > 1:
-            # The first block's output often tells the automaton's state. Symbol splits would need a chain as long as
-            # the word to tell states apart, so each starts as a case of its own, unless there are many.
+            # The first block's output often depends on the automaton's state. To separate the states by splitting on
+            # symbols would take a split at every position, so each stage starts as its own case, unless there are many.
             for size, cases in self.open.items():
                 self.open[size] = [
                     part for case in cases for part in (_by_stages(case) if len(case.stages) <= FEW_STAGES else [case])
@@ -167,7 +167,8 @@ class Prover:
         tables = Tables(self.backend, moves, Resolution(length, 1, 0, by_head), frames)
         if not frames:
             return tables
-        # Where counts of symbols determine the first block, a longer window would tell nothing more.
+        # If the first block's output depends only on the current token and on the counts of earlier ones, the first
+        # `counted` positions are bounded by listing those counts. A longer window would then tell nothing more.
         counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
         window = 1 if counted else best_window(tables, moves, level.edges, budget)
         # A longer window multiplies the edges, and tells words apart as further boxes for an edge would.

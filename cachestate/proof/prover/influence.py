@@ -47,9 +47,10 @@ def first_block_shifts(batch: PropagatedBatch, directions: Tensor) -> FloatArray
 
 
 def margin_shifts(batch: PropagatedBatch, slopes: Tensor) -> FloatArray:
-    """Return the shifts [region, position, letter] of a linear bound on the margin, relative to its range in the boxes.
+    """Return the shifts [region, position, letter] of a linear bound on the margin.
 
-    `slopes` [region, block, axis] is the bound's gradient, for boxes that are scaled to [-1, 1].
+    `slopes` [region, block, axis] is the bound's gradient along the boxes' axes, with each box scaled to [-1, 1]. The
+    shifts are divided by the most that the bound can differ, within the boxes, from its value at their centres.
     """
     regions, present = batch.regions, batch.activations.present[batch.row]
     by_axis = slopes / slopes.abs().sum((1, 2), keepdim=True) / ((regions.high - regions.low) / 2)
@@ -63,8 +64,8 @@ def margin_shifts(batch: PropagatedBatch, slopes: Tensor) -> FloatArray:
 def _later_block_shifts(attention: Attention, direction: Tensor, present: BoolArray) -> FloatArray:
     """Return the shifts [region, position, letter] along `direction` [region, d_model], in a block after the first.
 
-    Each entry pulls the read towards its value. What it pulls more than the others at its position is put down to the
-    letters that its words must have.
+    Each entry moves the read towards its value. The amount by which it does so more than the average entry at its
+    position is attributed to the letters that a word must have in order to use that entry.
     """
     along = direction @ attention.out.mT  # [head, region, d_head]
     gaps = along @ attention.boxes.value.mT - (along * attention.typical_read).sum(2, keepdim=True)

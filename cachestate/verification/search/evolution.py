@@ -158,7 +158,9 @@ class CounterexampleSearch:
 
     def round_size(self, width: int) -> int:
         """Return how many words of that length make a round."""
-        cost = self.active.cost  # `full_rows` words keep the device busy, and `filled` rounds up to whole SIMD groups
+        # It takes `full_rows` words to keep the device busy. `filled` rounds up to a multiple of the number of words
+        # that are computed together with SIMD instructions.
+        cost = self.active.cost
         count = np.clip(ROUND_WORK / cost.row_work(width, width), BATCH[0], max(BATCH[1], cost.full_rows))
         # The most words that the backend runs in one batch.
         limit = self.active.prefix_batch(width) if self.active.shares_prefixes else self.active.word_batch(width)
