@@ -10,8 +10,8 @@ each symbol. A `TextEncoding` follows a *task file* (`options.task`), in which a
 `read_at` says at which position the logits are read: "last" (the last token that is not `pad_token`), "first", or the
 "mean" of all.
 
-`config_of` gives a model's architecture and token names, `origin_of` what it was loaded from, and `limit_of` the most
-tokens that it states it takes, or None. `options.memory` is in gigabytes.
+`config_of` gives a model's architecture and token names, `origin_of` what it was loaded from (its `kind` is the library
+or architecture), and `limit_of` its stated limit in tokens, or None. `options.memory` is in gigabytes.
 """
 
 from collections.abc import Callable
@@ -123,8 +123,8 @@ def own_forward_pass_of(
 ) -> OwnForwardPass:
     """Return the forward pass that decides a label where rounding could change it, after comparing it with `backend`.
 
-    That is the original module, from which the weights were converted, if it is available. Otherwise it is an
-    *imitation*, cachestate's pass in `options.dtype`, or `backend` itself if that dtype is float64 or not given.
+    That is the original module, from which the weights were converted, if it is available. Otherwise it is
+    cachestate's pass in `options.dtype` (an *imitation*). If that dtype is float64 or not given, it is `backend`.
 
     `calling` makes the backend that calls a module. The default suits a task with one token for each symbol.
 
@@ -300,7 +300,8 @@ def with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBack
     if config_of(model).numerical_output:
         readout = Number(task.max_length or 1)  # the label is the value, as a fraction with at most this denominator
     elif _is_multi_label(model, options):
-        readout = Support(task.outputs, None, prunes=False)  # a symbol outside the set may still come next
+        # The label is a set of classes, not of legal next symbols, so no word is pruned for a symbol outside it.
+        readout = Support(task.outputs, None, prunes=False)
     elif options.labels == "support":  # a label is the set of outputs that may come next
         where = 'with `labels="support"` every symbol must be an output; the alphabet'
         token_ids(task.outputs, task.alphabet, where)  # raises if a symbol is not an output

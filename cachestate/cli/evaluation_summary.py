@@ -1,7 +1,8 @@
-"""Formatting an `Evaluation`, the test of a model against a machine that it should compute, for the terminal.
+"""Formatting an `Evaluation`, the test of a model against a state machine that it should compute, for the terminal.
 
-The verdict comes first, with what is known to be right, the first failure, and what is open. The accuracy by length,
-the Myhill-Nerode scores and the wrong words follow. Last comes the *statement*, the verdict in full sentences.
+A word is *wrong* if the model's *label* (its answer) for it differs from the machine's. The verdict comes first, with
+the words known to be right, the first wrong one, and the lengths that are undecided. The accuracy by length, the
+Myhill-Nerode scores and the wrong words follow. Last comes the *statement*, the verdict in full sentences.
 
 The Myhill-Nerode scores (Vafa et al., 2024) test whether the model accepts the same suffixes after two prefixes that
 lead to one state (*compression*), and the right ones after prefixes that lead to different states (*distinction*). A
@@ -72,7 +73,7 @@ def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, mo
             share, words = "under 100%", f"{words}; none wrong, but a wrong word is known"
         # The baseline is the accuracy (`constant`) of always giving the best single answer (`constant_label`).
         answer = claim.as_typed(row.constant_label or "nothing")
-        about = "about " * (row.words is None)  # the accuracy is then proved, but this is still from a sample
+        about = "about " * (row.words is None)  # the accuracy is then proved, but the baseline is from a sample
         baseline = row.constant or 0
         constant = f"{about}{percentage(baseline if baseline > 0.999 else round(baseline, 3))} (always {answer})"
         rows.append([str(row.length), share, interval(row) if row.samples else "", constant, words])

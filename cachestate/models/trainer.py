@@ -170,9 +170,10 @@ class Trainer:
     def draw(self, count: int, rng: np.random.Generator, varies: bool = True) -> IntArray:
         """Sample words [word, position] of the training length.
 
-        A process gives its own words. For labels, if `varies` is set, most words are instead of the kinds on which a
-        model would otherwise fail. Half of all words stay long in a few of the automaton's states. A third have long
-        repetitions or skewed symbol frequencies, except that a symbol which would enter a rejecting sink is redrawn.
+        They come from the process, unless the targets are labels and `varies` is set. Then most are of the kinds on
+        which a model would otherwise fail. Half of all words stay long in a few of the automaton's states. A third have
+        long repetitions or skewed symbol frequencies, except that a symbol that would enter a rejecting sink is
+        redrawn.
         """
         source, symbols, length = self.source, len(self.alphabet), self.settings.max_length
         varied = lingering = np.zeros((0, length), np.int32)

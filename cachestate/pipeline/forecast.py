@@ -1,4 +1,7 @@
-"""Tells the user of a slow language model, before the run begins, how many words can be run in the time allowed."""
+"""Tells the user of a slow language model in advance how many words can be run in the time allowed.
+
+A *word* is an input, a string over a fixed alphabet. To run or *label* it is to compute the model's answer to it.
+"""
 
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.pipeline.statement import counted

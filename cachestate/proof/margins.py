@@ -2,7 +2,7 @@
 
 A *region* is a set of words of one length. For each transformer block it has a *box*, an interval along each of some
 axes, that holds the attention output at the last token. A word's *margin* is how far its logits are from violating the
-`Conditions`, the inequalities that the label of the automaton's state demands.
+`Conditions`, the inequalities under which the model gives the same *label* (output) as an automaton does on that word.
 
 The margin is first bounded by propagating zonotopes through the last block and the unembedding. If that bound is too
 low, three things are tried. Viterbi passes over the *trellis* (the layered DAG whose paths are the words) tighten it,
@@ -40,7 +40,7 @@ MIN_TOKENS = 512  # a batch of words may have this many tokens, however small th
 FEW_TOKENS = 4096
 FRANK_WOLFE_STEPS = 40  # for showing that a region is empty, if each head has its own box; more hardly help
 # The boxes' widths lower a bound by the sum of its absolute slopes. The Viterbi passes may raise it by at most this
-# multiple of that sum, and are skipped if even that would not reach the goal.
+# multiple of that sum, and are skipped if even that would not reach the margin that is to be proved.
 MAX_GAIN = 3
 
 

@@ -5,9 +5,9 @@ machine that the user expects. The budget is counted in *work*, whose unit is ab
 fraction of what the earlier stages have left, so work that a stage does not use passes to later ones.
 
 A word's *label* is the model's answer to it, and its *margin* is the gap in logits to another label. The labels of all
-words up to a length are found either by the *cascade*, the exact extraction that merges equal key-value caches, or by
-running a prefix *tree* of those words. A *proof* bounds all their margins from below. A proof is *wanted* for each
-specification, and for a *certificate*: a proof that is written out, to be checked later.
+words up to a length are found either by the *cascade*, which runs them all at once by merging nearly equal activations,
+or by running a prefix *tree* of those words. A *proof* bounds all their margins from below. A proof is *wanted* for
+each specification, and for a *certificate*: a proof that is written out, to be checked later.
 """
 
 import math
@@ -128,10 +128,11 @@ class Schedule:
     round_proof_seconds: float = 25.0  # for verifying after a round; if that is too little, another round pays better
     last_proof_share: float = 0.08  # kept for verifying the best model, if no round's is proved
 
-    # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
+    # `explain`, which finds how the model computes the automaton: by probes, and by a *formula* for each attention
+    # head, which says what features of the prefix the head reads.
     extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and report
     # This many prefixes of each length get the key-value cache of another word that reaches the same state. They
-    # measure how often the label then stays the same to within 0.045.
+    # measure, to within 0.045, the share of prefixes whose label then stays the same.
     replaced_prefixes: int = 500
     probe_words: int = 900  # on which probes are trained and tested
     max_probed_states: int = 64  # with more states, the probes would have too few examples of each

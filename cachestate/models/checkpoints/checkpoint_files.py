@@ -81,6 +81,7 @@ def read_model(name: PathLike, given: Settings, max_converted: int) -> Transform
         if settings is not None and has_other_files and not _has_library_weights(path, settings):
             settings = None  # the folder has a config of `transformers`, but its weights were saved in another way
         source = None if settings is None else library.Source(settings, given, path, partial(_stored_state, path))
+        # `left_to_library` returns a black box for a language model that is too large to convert, and otherwise None.
         if source is not None and (model := library.left_to_library(source, fetch, max_converted)) is not None:
             return model
         fetch()

@@ -1,6 +1,6 @@
 """Which models can be proved to agree with an automaton on words of every length, and by which method.
 
-All of them are causal, are read at the last token, and have no learned position embeddings. A model of one block is
+All of them are causal, answer at the last token, and have no learned position embeddings. A model of one block is
 proved by branch and bound over a word's counts of symbols, which with ALiBi are discounted by distance from its end.
 For a model with a sliding window in every block, a proof up to some finite length is enough.
 

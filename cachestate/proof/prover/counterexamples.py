@@ -4,11 +4,11 @@ The claim to be proved is that a model gives an automaton's labels. `Conditions`
 (`moves`), and for each state the inequalities on the logits that give its label (`signs` [state, output]). The *margin*
 is how far the logits are from violating those of the `state` that a word ends in.
 
-A *region* is a set of words that share their last token and its `position`; `letter` is that symbol's index. It
-says which symbols are `allowed` at each earlier position, and in which `stages` a word may be before the last token. A
-stage is a pair of an automaton state and the number k of tokens read of the fixed suffix that follows every word. It is
-stored as state + k * (the number of states).
-For each transformer block, a box from `low` to `high` along orthonormal `axes` bounds the last attention output.
+A *region* is a set of words that share their last token and its `position`; if that token is a symbol, `letter` is its
+index. The region says which symbols are `allowed` at each earlier position, and in which `stages` a word may be before
+the last token. A stage is a pair of an automaton state and the number k of tokens read of the fixed suffix that follows
+every word. It is stored as state + k * (the number of states). For each transformer block, a box from `low` to `high`
+along orthonormal `axes` bounds the attention output at the last token.
 
 `Bounds` propagates regions through the model as zonotopes, and gives a `PropagatedBatch`. `slopes` is the gradient of a
 region's lower bound on the margin with respect to each [block, axis] of its boxes.

@@ -1,4 +1,4 @@
-"""One round of a proof search: branch and bound on the unproved cases, with one set of key-value tables.
+"""One round of branch and bound, with one set of key-value tables, to prove that a model gives an automaton's labels.
 
 A *case* is a set of words of one length with the same `Conditions`, the inequalities that the automaton's label demands
 of the logits. The *margin* is how far the logits are from violating them. A case is split into *regions*: subsets of
@@ -44,7 +44,7 @@ PATIENT_EFFORT = 4096
 FINER_PIECES = 4  # the next round's tables have at least this many times as many pieces
 PROBED = 2  # the most open regions per batch whose likeliest counterexamples are run
 ANY_LENGTH = np.iinfo(int).max
-MAX_WEAK_WORDS = 64  # kept for fine-tuning, which then tightens the bounds where they were weakest
+MAX_WEAK_WORDS = 64  # words with the weakest bounds are kept, so that the model can be fine-tuned on them
 MAX_DEPTH = 200  # a region this deep has a margin too near the target, or its bounds do not converge
 
 
