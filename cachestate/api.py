@@ -236,8 +236,8 @@ def repair(
         schedule: As for `extract`.
 
     Returns:
-        The new model, its evaluation and certificate, and what has changed. If the budget ends first, the model is the
-        best so far, and `proved` is False.
+        The new model, its evaluation, its certificate (a proof that can be saved), and what has changed. If the budget
+        ends first, the model is the best so far, and `proved` is False.
 
     Raises:
         Error: If the model is a black box, no weights could meet the specification, or an option is invalid.
@@ -357,8 +357,8 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
 
     Args:
         model: Anything that `load_model` takes, or its result. Its heads are not analysed if it is a `BlackBox`, or
-            if the symbols are spelt as text, in place of one token each (see `task`). It then still gets its automaton,
-            its wrong words, and a test of whether it treats all prefixes of one state alike.
+            if the option `task` is given, which spells each symbol as text or as a list of tokens. It then still gets
+            its automaton, its wrong words, and a test of whether it treats all prefixes of one state alike.
         expect: As for `extract`. The counterexample and the rates of agreement then compare the model with this
             machine, and not with the extracted one.
         schedule: As for `extract`.

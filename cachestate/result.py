@@ -59,8 +59,8 @@ class Result(Reported):
         certified_length: The length up to which a `certificate` proves that agreement, or -1. It is None without
             `certify=True`.
         counterexample: The shortest known word on which the model and the machine differ, as a tuple of symbols; or
-            None. It is also None past a million symbols.
-        counterexample_runs: That word as blocks of symbols, each with its number of repetitions.
+            None. It is also None if that word has more than a million symbols.
+        counterexample_runs: That word in run-length form: short sequences of symbols, each with its repeat count.
         all_lengths: Whether agreement is proved for every length.
         agreement: The rates of agreement at lengths past `exact_length`. Each has a `length`, the `share` that agrees,
             the number of `samples` (None if every word was counted), a 95% interval from `low` to `high`, and the same
@@ -70,7 +70,8 @@ class Result(Reported):
         expect: The verdict on the expected machine, or None if none was given.
         statement: The outcome in a few sentences. It is about the expected machine, if there is one.
         distance: How far the model's next-symbol probabilities are from the machine's; None if the machine has none.
-        diagnosis: Why no small machine fits, as a `case`, a `rank` and `advice`; None if one does.
+        diagnosis: Why no small machine fits; None if one does. It has a `case` (the reason, such as "low rank"), the
+            `rank` of the model's Hankel matrix if that is low, and `advice` on what to try next.
     """
 
     fit: str

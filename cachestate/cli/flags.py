@@ -133,7 +133,7 @@ def add_layout(parser: ArgumentParser) -> None:
 
 
 def add_extraction(parser: ArgumentParser) -> None:
-    """Add the flags for an extraction's `Options`. A flag that is not given is left out of the parsed arguments."""
+    """Add the flags for extracting an automaton from a model. One that is not given is absent after parsing."""
     reading = parser.add_argument_group(
         "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
     )
@@ -189,7 +189,7 @@ def add_extraction(parser: ArgumentParser) -> None:
 
 
 def add_measures(parser: ArgumentParser) -> Any:
-    """Add the flags that say what an evaluation measures, and return their group."""
+    """Add the flags that say how a model is scored against the machine of `--expect`, and return their group."""
     group = parser.add_argument_group("what is measured", argument_default=SUPPRESS)
     group.add_argument(
         "--lengths",

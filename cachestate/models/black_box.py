@@ -34,13 +34,13 @@ class BlackBox(Model):
 
     `load_model` returns one for a model that it cannot convert into a `Transformer`. It is evaluated by its own code,
     in its own precision. Its automaton can be extracted and verified by running words. Whatever needs the weights
-    raises an `Error`: proofs, checking a saved proof, `repair`, `cache` and `save`.
+    raises an `Error`: proofs, checking a saved proof, fine-tuning with `cachestate.repair`, `cache` and `save`.
     """
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
-        # These fields describe a conversion, so they are reset: the padding tokens that only the original masks
-        # (`masked`), the original module (`live`), and the weights as earlier releases of cachestate converted them,
-        # which are needed to check proofs that those releases saved (`released_versions`).
+        # These fields describe a conversion, so they are reset: the original module (`live`), the padding tokens that
+        # only that module leaves out of attention (`masked`), and the weights as earlier releases of cachestate
+        # converted them, which are needed to check proofs that those releases saved (`released_versions`).
         kind = caller.function.config.model_type if isinstance(caller.function, LibraryModel) else KIND
         super().__init__(config, replace(origin or Origin(), kind=kind, masked=(), live=None, released_versions=list))
         self._caller = caller

@@ -34,7 +34,7 @@ FOR_LONG_WORDS = "This is proved for its weights in exact arithmetic."
 
 
 def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Claim:
-    """Return the claim about an expected machine or, by default, about the learned one."""
+    """Return the claim about `expected` or else the learned machine. `checked` is its comparison with the model."""
     # `spec` is the machine whose labels were compared, and is None if probabilities were. `layout` is the architecture
     # that was assumed for weights that came without code, if any.
     result, spec, layout = checked.result, checked.spec, run.backend.own.assumed_layout
@@ -43,15 +43,16 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     is_bounded = result.proof is not None and result.proof.method not in ("enumeration", "cascade")
     by_bounds = is_bounded and result.certified_length >= result.exact_length
     by_cascade = run.is_by_cascade(checked)
-    # The model's own rounding is measured only on words of up to `max_length` symbols.
-    # `definitive` runs the model as the user does, and `exact` stands in for it, usually in float64.
+    # `definitive` runs the model as the user does, and `exact` stands in for it, usually in float64. Their difference
+    # is measured only on words of up to `max_length` symbols, so a claim about longer ones is for exact arithmetic.
     is_long = result.all_lengths or (
         result.exact_length > result.max_length and run.backend.definitive is not run.backend.exact
     )
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
     # Whether the model and the machine both give the empty word a label.
     has_empty_word = checked.task.has_empty_word and (spec is None or spec.label(spec.start_states(1))[0] is not None)
-    # `rules`, if set, name the state that a word reaches, and `refuted` is the shortest known counterexample.
+    # `rules`, if set, name the specification's state after a word. `refuted` is the shortest known counterexample, and
+    # its `written` is None if it is too long to write out.
     rules, refuted = None if expected is None else expected.rules, result.refutation
     word = None if refuted is None or refuted.written is None else symbol_numbers(checked.task.alphabet, refuted.word)
     return Claim(

@@ -62,7 +62,8 @@ class Expected:
     # The task with which to test the model directly against it. None for an automaton that can instead be compared with
     # the one that is learned from the model.
     task: Task | None = None
-    # Its legal moves and the names of its states. They are set for a world, and if the options ask about legal moves.
+    # A machine that gives each state's name and legal moves (the symbols that may come next). It is set for a world,
+    # and if the options ask whether the model predicts legal moves or ask for Myhill-Nerode scores.
     rules: Spec | None = None
 
     @property
@@ -116,7 +117,7 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
 
 
 def _of_world(name: str, world: World, task: Task, options: Options) -> Expected:
-    """Prepare a world. It is expanded as far as is needed to see whether it is small enough to be an automaton."""
+    """Prepare a world. Its states are explored just far enough to see whether they can be listed as an automaton."""
     if options.fit in PROBABILISTIC_FITS:
         raise _no_probabilities(name, options)
     rules = rules_of(world, task.alphabet)
@@ -150,7 +151,7 @@ def _some_labels(spec: Spec, task: Task) -> list[str]:
 
 def _refuse_unknown_labels(labels: Sequence[str], task: Task, alternative: str = "") -> None:
     """Raise an `Error` which says that no expected label is the name of an output, so that no word could agree."""
-    if isinstance(task.encoding, TextEncoding):
+    if isinstance(task.encoding, TextEncoding):  # the user's TOML file spells the [symbols] and [outputs] as text
         raise Error(
             f"the expected labels are {_listed(labels)}, and the task's outputs are {_listed(task.outputs)}; "
             "use the labels as the keys under [outputs]"

@@ -1,15 +1,16 @@
 """Builds a `SequenceBackend`: for a language model that `transformers` runs, and for any model with a task file.
 
 A *backend* computes a model's logits on words. Its *task* says how a word is written in tokens, and has the *readout*,
-the rule from logits to a label. A *task file* (`options.task`) lets a symbol be a piece of text or several tokens.
+the rule from logits to a label. A *task file* (`options.task`) is the user's TOML file that spells each symbol, and
+each *answer* that the model may give, as text or as a list of tokens.
 
 A *converted* model is one whose weights were read into cachestate's own `Transformer`. Any other is a *black box*.
 `config_of` gives a model's architecture and token names, `origin_of` what it was loaded from, and `limit_of` the most
 tokens that it takes. `read_at` says at which position the logits are read: "last" (the last token that is not
 `pad_token`), "first", or the "mean" of all. `options.memory` is in gigabytes.
 
-The model's *own* forward pass is the one that its user runs. Every faster way is checked against it, and a
-`MixedPrecisionBackend` combines the two, so that the own pass decides the labels that rounding could change.
+The model's *own* forward pass is the one that its user runs. A `MixedPrecisionBackend` computes most logits in a
+faster way that is checked against the own pass, and lets the own pass decide the labels that rounding could change.
 """
 
 from collections.abc import Callable
@@ -62,7 +63,7 @@ def sequence_backend(
         model: The loaded model.
         options: The user's options.
         max_converted: A converted language model with more weights than this is run by `transformers` too.
-        float32_from: The least work, in multiplications, on all words for which float32 is tried in place of float64.
+        float32_from: float32 is tried only if running all words in float64 takes at least this many multiplications.
     """
     library = _library_model(model, options, max_converted)
     if library is None and options.task is None:
@@ -156,7 +157,7 @@ def _network_logits(
 def _function_backend(model: BlackBox, options: Options) -> MixedPrecisionBackend:
     """Return the backend that calls a black box once for each word of a task file."""
     # The task cannot be made until the number of logits is known, so `CheckedFunction` first calls the black box on
-    # trial inputs. The layout draws those from the tokens of the word `(0,)`, which is the first symbol alone.
+    # trial inputs. `layout` makes those from the tokens of the word `(0,)`, which is the first symbol alone.
     assert options.task is not None
     require_tokenizer(options.task, tokenizer := origin_of(model).tokenizer)
     layout = TokenLayout((), TextEncoding(options.task, config_of(model).vocab or (), tokenizer).sequences([(0,)])[0])
@@ -178,7 +179,7 @@ def _calling(
     memory: float,
     to_logits: Callable[[Tensor], Tensor] | None = None,
 ) -> SequenceBackend:
-    """Return the backend that gives each word's whole input to the function. `layout` draws its trial inputs."""
+    """Return the backend that gives each word's whole input to the function. Trial calls use `layout`'s tokens."""
     cost = estimate_cost(function, layout, task.encoding.token_count(task.max_length), memory)
     forward = partial(_function_logits, function, to_logits, config_of(model), columns_of(task))
     methods = (SeparatePasses(forward, cost=cost),)

@@ -75,7 +75,7 @@ class HeadTable:
         return len(self.values) - len(self.scores)
 
     def attention(self) -> Attention:
-        """Rank distances back, positions and symbols by attention, as if each position held every symbol at once."""
+        """Rank query-key offsets, positions and symbols by attention, as if each position held every symbol at once."""
         shares = torch.from_numpy(self.scores[:, :, self.prompt :]).flatten(2).softmax(2).mean(1)
         return Attention.of(shares.unflatten(1, (len(self.scores), -1)))
 

@@ -55,7 +55,7 @@ HEAD_OF_TASK = {  # by the `task_type` of an adapter
     "TOKEN_CLS": "ForTokenClassification",
 }
 CAUSAL = HEAD_OF_TASK["CAUSAL_LM"]
-MAX_BLOCKS = 1000  # even a model without storage takes time and memory for each block
+MAX_BLOCKS = 1000  # even a model on the meta device takes time and memory for each transformer block
 UNDECLARED_KEYS = {"is_causal", "head_dim"}  # the library reads these even where the config class does not list them
 # Settings that earlier versions of the library wrote into every config, at values that change nothing.
 OBSOLETE_KEYS = {
@@ -226,7 +226,7 @@ def _config(settings: Settings) -> Any:
 
 
 def _is_built_in(settings: Settings) -> bool:
-    """Return whether the library has taken over every model class that `auto_map` names, as it has for Phi-3."""
+    """Return whether the library now includes every model class that `auto_map` names, as it does for Phi-3."""
     import transformers
 
     named = settings["auto_map"] if isinstance(settings["auto_map"], dict) else {"": ""}
@@ -246,7 +246,7 @@ def _architecture(settings: Settings) -> str:
 
 
 def _skeletons(config: Any, settings: Settings) -> dict[Any, Any]:
-    """Return a module without storage for each Auto class that may load this config.
+    """Return a module on the meta device for each Auto class that may load this config.
 
     If the config names an output head, only that one is tried.
     """
@@ -331,8 +331,8 @@ def _check_unread(config: Any, source: Source) -> None:
     """Raise or warn about settings that the library ignores.
 
     If the model's class is one of the library's, such settings never had an effect. So only those that the user gave
-    are refused, unless they concern training or restate a size (`is_harmless`). Any other class may be a user's
-    subclass that reads them, so then `check_keys` refuses or warns about all but the obsolete ones.
+    are refused, unless they concern training or repeat what the tensors' shapes show (`is_harmless`). Any other class
+    may be a user's subclass that reads them, so then `check_keys` refuses or warns about all but the obsolete ones.
     """
     import transformers
 

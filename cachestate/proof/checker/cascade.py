@@ -1,15 +1,16 @@
 """Check a certificate (a saved proof) of the method `cascade`, for a causal ReLU model without normalisation.
 
-The certificate claims that the model gives an automaton's labels, with a *margin* (the gap to another label) for each
-word length. The cascade covers all words by merging prefixes with equal key-value caches, head by head. This is a
-simple implementation of it, separate from the one that makes certificates. All words are held as a layered `Graph`,
-where `graph[position][node][symbol]` is the next node and the id of a residual vector. One *radius* per coordinate
-bounds the distance from that vector to any word's true one. An imported function with `drift` in its name bounds how
-far an output moves when its inputs move within such radii.
+The certificate claims that the model gives an automaton's labels, with a *margin* (the gap in logits to any other
+label) for each word length. The cascade covers all words by merging prefixes with equal key-value caches, head by head.
+This is a simple implementation of it, separate from the one that makes certificates. All words are held as a layered
+`Graph`, where `graph[position][node][symbol]` is the next node and the id of a residual vector. One *radius* per
+coordinate bounds the distance from that vector to any word's true one. An imported function with `drift` in its name
+bounds how far an output moves when its inputs move within such radii.
 
 The `Claim` has the certificate, the model (`backend.network`), and the tokens that stand for a word (`task.tokens`): a
 fixed *prompt*, one token for each symbol, and a fixed suffix, which must be empty here. Its `conditions` have the
-automaton's transitions (`moves`), and give the margin of logits for a state's label.
+automaton's transitions (`moves`), and give the margin for a state's label under the `readout`, the rule from logits to
+labels.
 
 For one query, a cache is reduced to a *bag*: the multiset of the (score, value id) pairs whose attention weight is not
 negligible beside the prompt's. A *read* is a query with its bag, which together determine a head's output.
