@@ -84,7 +84,7 @@ def summary(result: Result, with_moves: bool = False) -> str:
 
     names = _state_names(result.expect)
     # The learned machine is worth printing if it fits. If there is a specification, the learned machine must also be
-    # isomorphic to it, or have no known difference from the model.
+    # isomorphic to it, or have no known difference from the model (`counterexample_runs`, a run-length encoded word).
     is_answer = result.fits and (
         result.expect is None or result.expect.isomorphic or result.counterexample_runs is None
     )
@@ -157,10 +157,10 @@ def _what_is_right(run: Run, claim: Claim) -> str:
         return "at no length is every word known to agree"
     if claim.tolerance is not None:  # probabilities were compared
         return f"on {claim.agreeing_words} (within {claim.tolerance:g} in total variation)"
-    if proof is not None and check.certified_length >= check.exact_length:
+    if proof is not None and check.certified_length >= check.exact_length:  # the proof covers all those words
         how = METHODS[proof.method]
-        # `SPACES` names the methods that bound over counts of symbols. Any other proof holds past the lengths that it
-        # bounded one by one (`listed_length`) only because of sliding-window attention.
+        # A proof bounds each length up to `listed_length` separately, and may hold up to a greater length, `reach`.
+        # That is due to sliding-window attention, unless the method bounds over counts of symbols (those in `SPACES`).
         if proof.reach > proof.listed_length and proof.method not in SPACES:
             how += f" up to {proof.listed_length} symbols, past which the sliding windows see nothing new"
         if (margin := proof.least_margin) is not None and math.isfinite(margin):
@@ -198,6 +198,7 @@ def _what_is_open(run: Run, claim: Claim) -> str:
             "user": "longer words, which --max-length left out",
             "default": "longer words, which the model takes; --max-length raises the default limit",
         }[str(check.scope.limited_by)]
+    # `scope.limit` is the greatest length asked about. It may be infinite, while `max_length` is always finite.
     last = check.scope.limit if check.refutation is None else check.refutation.length - 1
     words = f"words of {first:,} to {last:,} symbols" if first < last else f"words of {counted(first, 'symbol')}"
     words = f"words of {first:,} or more symbols" if last == math.inf else words

@@ -18,7 +18,7 @@ from cachestate.interpret.head_formulas.terms import Earlier, Sum, Symbol, Table
 from cachestate.interpret.page import percent
 from cachestate.interpret.sentences import joined, stand_in_sentence
 
-# These limits keep the sentences within a screen. What they leave out is in the table of heads.
+# These limits keep the sentences within a screen. What they leave out is in the full report on each head.
 MAX_STATE_TERMS = 5  # more terms than this describe the sampled words, and not the state
 MAX_HEADS, MAX_BLOCK_TERMS = 8, 3  # of fitted formulas: the heads that matter most, and their terms in one block
 MAX_EXACT_HEADS = 4
@@ -32,6 +32,7 @@ def mechanism(heads: HeadAnalysis, has_sink: bool) -> list[str]:
     """
     if heads.replaced is None:  # the results of replacing the outputs of all heads at once
         return []
+    # A head without a formula is NOT_NEEDED if the position and the last symbol can stand in for it, and else UNNAMED.
     named, state = [summary for summary in heads.summaries if summary.terms], _state_sentence(heads, has_sink)
     if all(summary.kind == NOT_NEEDED for summary in heads.summaries):
         return [state, stand_in_sentence(heads.replaced)] if state else []
@@ -49,7 +50,7 @@ def mechanism(heads: HeadAnalysis, has_sink: bool) -> list[str]:
 
 
 def _state_sentence(heads: HeadAnalysis, has_sink: bool) -> str | None:
-    """Say which terms determine the state, and on which words. Return None if no few terms were found."""
+    """Say which terms determine the state, and on which words. Return None if no short list of terms was found."""
     chosen = heads.state_terms  # `heads.level_sets` says how well these terms predict the state
     if not 0 < len(chosen.terms) <= MAX_STATE_TERMS or heads.level_sets is None or heads.replaced is None:
         return None
@@ -75,6 +76,7 @@ def _exact_reads(summaries: Sequence[Summary], heads: HeadAnalysis) -> list[str]
 
 def _fitted_reads(summaries: Sequence[Summary], heads: HeadAnalysis) -> list[str]:
     """Return a clause for each block, with the leading terms of the heads on which the most labels depend."""
+    # "kept_without" is the share of labels that stay when the head's output is resampled regardless of its formula.
     chosen = sorted(summaries, key=lambda summary: summary.metrics["kept_without"])[:MAX_HEADS]
     clauses = []
     for block, group in groupby(sorted(chosen, key=lambda summary: summary.head[0]), lambda summary: summary.head[0]):

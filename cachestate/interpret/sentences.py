@@ -4,8 +4,9 @@ A *label* is the model's output after a prefix, and the *state* is the automaton
 `explain`, with these keys:
 
 - "swap" has a row for each activation that is patched from a source prefix into another. "swapped" is "block" for the
-  key-value cache of the one block in "blocks", or "residual" for one residual vector. "value" is the share of differing
-  later labels that switch to the source's, "low" and "high" bound its 95% interval, and "words" counts the pairs.
+  key-value cache of the one block in "blocks", or "residual" for one residual vector. Both prefixes get the same
+  continuation. Of its labels that differ between the two, "value" is the share that switch to the source's. "low" and
+  "high" bound its 95% interval, and "words" counts the pairs.
 - "summaries" has a row for each head, with a "formula", such as a count of symbols, for what it reads from the prefix.
 - "replaced" is the resample ablation of all heads at once. "kept" is the share of labels that are unchanged when each
   head's output comes from a prefix with the same value of its formula, and "by_length" is that share at each position.
@@ -39,7 +40,7 @@ def stand_in_sentence(replaced: dict[str, Any]) -> str:
 
 
 def state_location_sentence(report: dict[str, Any]) -> str | None:
-    """Say how much of the state the block's cache that matters most holds. Return None if that was not measured."""
+    """Say which block's cache holds the most of the state, and how much. Return None if that was not measured."""
     blocks, vectors = ([row for row in report["swap"] if row["swapped"] == kind] for kind in ("block", "residual"))
     if not blocks:
         return None

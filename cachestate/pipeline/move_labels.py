@@ -2,7 +2,8 @@
 
 A *world* is a state machine that the user gives, such as a game, and a *move* is an input symbol. A `Spec`
 (specification) is a state machine that may be too large to list. The *rules* are a `Spec` that allows just the legal
-moves, and a `TableRules` if their states can be listed. A `Task`'s *readout* is the rule from logits to labels:
+moves, and a `TableRules` if their states can be listed. A `Task` says how the model is run on a word, and its
+*readout* is the rule from logits to labels:
 
 - With `Legal`, a label is the set of legal moves, and the model's top output must be in it.
 - With `Support`, the model *allows* the outputs that score above a threshold, and these must be just the legal moves.
@@ -67,8 +68,8 @@ def legal_moves(
 ) -> tuple[Automaton | Spec, Task]:
     """Return the specification of legal moves, and the task with the readout `Legal`.
 
-    The `accept` output is right where no move is legal, and in an automaton also where it accepts. If the rules have
-    labels, a state without one is not scored.
+    The output that `options.accept` names, such as an end-of-game token, counts as legal in states with no legal move,
+    and in an automaton's accepting states. If the rules have labels, a state without one is not scored.
     """
     if not set(task.alphabet) <= set(task.outputs):
         missing = next(symbol for symbol in task.alphabet if symbol not in task.outputs)

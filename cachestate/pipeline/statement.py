@@ -5,9 +5,10 @@ It is called "wrong" only where it departs from a specification. From a learned 
 are compared by their *labels* (the answer that each gives on a word), or else by their next-symbol distributions, in
 which case a `Distance` says how far apart those are.
 
-The *scope* is all words up to a maximum length. A `CheckResult` says that every word agrees up to its `exact_length`;
-it `is_exact` if that covers the scope, its `refutation` is the shortest known counterexample, and its `agreement` has
-the rate of agreement at each greater length that was tried.
+The *scope* is all words up to the length `scope.limit`, which may be infinite. Each length up to the finite
+`max_length` is checked separately. A `CheckResult` says that every word agrees up to its `exact_length`; it `is_exact`
+if that covers the scope, its `refutation` is the shortest known counterexample, and its `agreement` has the rate of
+agreement at each greater length that was tried.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ class Claim:
     is_partial: bool = False  # whether the machine leaves some words unspecified
     needed_length: int = 0  # the least length by which words have reached every state of the specification
     is_by_cascade: bool = False  # whether all agreement was proved by merging words' equal key-value caches
-    is_legal: bool = False  # whether the model's top output could be any symbol that the machine allows next
+    is_legal: bool = False  # whether the model's top output only has to be a symbol that the machine allows next
     input_text: str | None = None  # the model's whole input for the counterexample, if symbols stand for text or tokens
     state: str | None = None  # the name of the counterexample's last state, if the machine is a game or the like
 

@@ -3,9 +3,10 @@
 Only in that form can it be proved from the weights that a model gives words the same labels as an automaton.
 
 A *task* says how words are written in a model's tokens, and how its logits give a label. The original one comes from a
-*task file*: the input is a prompt, the tokens of each symbol, a question and a suffix, and the model then predicts an
-*answer*, the token that stands for a label. With *feedback*, the question, the suffix and the model's answer are also
-written after every symbol but the last.
+*task file*, in which the user gives each `Part` of the input as text or as a list of tokens. The input is a fixed
+prompt, the word's symbols, a fixed question and a fixed suffix. The model then predicts an *answer*, the token that
+stands for a label. With *feedback*, the question, the suffix and the model's answer are also written after every symbol
+but the last.
 
 A `Substitution` maps each of the original symbols to its tokens, and each label to its answer.
 """

@@ -125,7 +125,7 @@ class BoundsStage:
         # If an earlier proof by bounds reached `exact_length`, lagging behind it does not show that bounds are loose.
         if not (self.is_behind and had_enough_work) or is_behind_bounds:
             return bounded
-        # Report the open lengths as due to a loose bound, which more time would hardly help.
+        # Report the unproved lengths as due to a loose bound, which more time would hardly help.
         loose = dict.fromkeys(range(self.proved + 1, self.prover.goal + 1), LOOSE_BOUND)
         return replace(bounded, reasons=loose | bounded.reasons)
 

@@ -68,7 +68,7 @@ class TokenListVerifier(LabelVerifier):
         evidence: list[Evidence] = [*confirm(self.backend, spec, suspect)]  # runs the word again, as symbols
         if (proof := result.proof) is None:
             return evidence
-        least = proof.least_margin or 0.0  # for the lengths that a proof covers without listing them
+        least = proof.least_margin or 0.0  # for proved lengths that have no entry in `proof.margins`
         # A length in symbols is proved if every number of tokens that its words can have is. It gets the least margin.
         counts = {length: substitution.token_counts(length) for length in range(goal + 1)}
         margins = {

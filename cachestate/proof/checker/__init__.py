@@ -35,7 +35,7 @@ METHODS: dict[str, Callable[[Claim], None]] = {
     "cascade": check_cascade,  # merge prefixes with equal key-value caches, head by head
     "bounds": check_regions,  # replay a branch and bound over sets of words
     "enumeration": check_enumeration,  # run every live word
-    "counts": check_splits,  # replay a branch and bound over counts of symbols, for one block without positions
+    "counts": check_splits,  # replay a branch and bound over symbol counts, for one block with no positional encoding
     "discounted counts": check_splits,  # the same for one block with ALiBi, which discounts tokens by distance
 }
 SPOT_WORDS = 16  # the most words that `_check_some_words` runs, before any of the methods
@@ -66,9 +66,10 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
     try:
         certificate = parse(data)
         claim = claim_of(model, certificate, budget or Budget())
-        # The optional entry "task" restates the claim for an automaton whose symbols are lists of tokens.
+        # The optional JSON entry "task" is not `certificate.task`: it restates the claim for an automaton whose symbols
+        # are lists of tokens.
         restated = f"{restated_claim(certificate, data['task'])}\nin single tokens, " if "task" in data else ""
-        check_reach(model, claim)  # the `reach` is the greatest length claimed, which may lie past the listed margins
+        check_reach(model, claim)  # checks any claim about words longer than `length`, up to `certificate.reach`
         _check_some_words(claim)
         if claim.length:
             METHODS[certificate.method](claim)

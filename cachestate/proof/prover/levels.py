@@ -2,9 +2,10 @@
 
 The search proves that a transformer gives every word the same label as an automaton. The words are the paths of a
 layered DAG, the *trellis*. A round bounds each block's keys and values in a *table*, whose *entries* are bounding
-boxes, a few for each edge. To fill it, the words that take an edge are split into *pieces*, until the error of
-linearising the earlier blocks is small on each. The round then takes up the *cases*, sets of words with one length and
-label, and splits each into *regions* until bounds on the logits show that every region gets the right label.
+boxes, a few for each edge. To fill it, the words that take an edge are split into *pieces*, until the *relaxation
+error*, that of linearising the earlier blocks, is small on each. The round then takes up the *cases*, sets of words
+with one length and label, and splits each into *regions* until bounds on the logits show that every region gets the
+right label.
 """
 
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ class Level:
     tolerance: float  # the relaxation error allowed in a piece, as a share of the residual stream's norm
     split_depth: int  # the most splits that lead to a piece, which bounds the work if the tolerance is out of reach
     cell_depth: int  # an edge gets up to 2 ** this entries
-    edges: int  # the most trellis edges per position that a longer window may bring
+    edges: int  # a window longer than 1 is used only if the trellis then has at most this many edges per position
     lengths_ahead: int = 12  # how many word lengths are searched at once, so that easy ones share batches
-    constrained: bool = False  # whether to bound neurons over the words, not just over a box of attention outputs
+    # Whether to bound each neuron's input over the attention outputs that words can give, and not a box around them.
+    constrained: bool = False
 
 
 # A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
