@@ -1,6 +1,7 @@
 """The plots of `--plot`, as SVG, PNG or PDF: agreement by word length, and the results of a sweep over checkpoints.
 
-The *exact length* is the length up to which a model agrees with an automaton on every word.
+The *exact length* is the length up to which a model agrees with an automaton on every word. A *specification* is an
+automaton that the user expects the model to compute, and the *budget* is the limit on a run's computation.
 """
 
 import io
@@ -59,7 +60,7 @@ def save_figure(figure: Any, path: PathLike) -> None:
 def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> None:
     """Plot, for each word length, the share of words on which the model agrees with an automaton.
 
-    The automaton is the one that the user expected if there is a `verdict` on one, and otherwise the extracted one.
+    The automaton is the specification if `verdict`, the comparison with it, is given, and otherwise the extracted one.
     If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
     within the user's tolerance, and each word is weighted by the model's probability of it. If long words were
     searched, the axis of lengths is logarithmic, and a second panel has the least margin that was found: the gap in

@@ -1,11 +1,11 @@
-"""Rounds of adversarial fine-tuning: training on the words that a running search finds hardest.
+"""Rounds of adversarial fine-tuning: training on the hardest words, which are searched for between steps.
 
 The aim is a model that can be proved to give an automaton's labels. The proof bounds each word's *margin*, the gap in
 logits between its label and a wrong one. Those bounds are tight if the *spread* is small: the distance of the heads'
 outputs from their mean over words with the same state and last symbols. A hard word has a low margin or a big spread.
 
-A pool holds hard words, each of which is replaced by its mutant or by a new word if that is harder. A batch mixes the
-hardest of them with new words, and with *suspects*: counterexamples, and the words at which the bounds were weakest.
+A pool holds hard words, and each is replaced by a mutated copy or another word if that is harder. A batch mixes the
+hardest of them with new words, and with *suspects*: counterexamples, and words on which an attempted proof was weakest.
 
 The *task* says how a word becomes tokens, and `moves` has the automaton's transitions. A *live* word is one that never
 enters its rejecting sink, and only those are drawn. *Work* is in units of about one multiplication.
@@ -45,16 +45,18 @@ FLOATS_PER_WIDTH, FLOATS_PER_NEURON, FLOATS_PER_OUTPUT, BYTES_PER_WEIGHT = 16, 4
 # A proof needs no error at all. That is out of reach if after a round more than `OFTEN_WRONG` of the labels are wrong,
 # and more than `STALLED` times as many as before it.
 OFTEN_WRONG, STALLED = 0.02, 0.5
-# The peak learning rate. Removing a rare flaw takes small steps, and simplifying a right model takes large ones.
+# The peak learning rate. Removing a rare flaw takes small steps, and shrinking only the spread takes large ones.
 RATE_IF_WRONG, RATE_IF_RIGHT = 4e-3, 1e-2
-# The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
+# The penalty is the spread's weight in the loss. It is multiplied by `PENALTY_STEP` in each search that finds no low
+# margin, and divided by it in the others.
 FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 8.0), 1.03
 # If all lengths are to be proved, each step also has long words.
 MAX_LONG = 12_000  # symbols; by then a head with ALiBi hardly attends to the start
 MAX_LONG_IF_DEEP = 300  # for several blocks, whose attention takes time that is quadratic in the length
-LONG_TOKENS, LONG_SCORED = 6000, 12  # the tokens in one step's long words, and how many last positions are scored
+LONG_TOKENS, LONG_SCORED = 6000, 12  # the tokens in one step's long words, and how many last positions enter the loss
 LONG_SUSPECT_SHARE = 0.25  # of the steps, whose long words include a suspect; the others try new lengths
-WORK_PER_STEP, WORK_PER_TOKEN, WORK_PER_SCORE = 1.2e8, 1.5e4, 45  # measured; a token also costs one unit a weight
+# The measured work for a step, a token and an attention score. A token also costs one unit for each weight.
+WORK_PER_STEP, WORK_PER_TOKEN, WORK_PER_SCORE = 1.2e8, 1.5e4, 45
 
 
 class Diverged(Exception):
@@ -62,7 +64,7 @@ class Diverged(Exception):
 
 
 class FineTuner:
-    """Fine-tunes `parameters` until the model meets the `conditions`, an automaton's labels as inequalities."""
+    """Fine-tunes `parameters` until the logits meet `conditions`, the inequalities that each state's label demands."""
 
     def __init__(
         self, parameters: Parameters, config: Config, task: Task, conditions: Conditions, memory: float
@@ -85,7 +87,7 @@ class FineTuner:
         self.objective = Objective(task, conditions, original, self.sample, words_at_once)
         has_long_words = task.scope.limit == math.inf and not all(block.window for block in original.blocks)
         self.longest = has_long_words * (MAX_LONG if len(original.blocks) == 1 else MAX_LONG_IF_DEEP)
-        # A training token costs about three that are only searched.
+        # A token costs about three times as much in training as in the search, which needs no gradients.
         tokens = self.length * (3 * self.batch + 2 * POOL / SEARCH_EVERY) + has_long_words * LONG_TOKENS
         self.step_work = WORK_PER_STEP + tokens * (WORK_PER_TOKEN + weights + WORK_PER_SCORE * heads * self.length)
 
@@ -191,7 +193,7 @@ class _Round:
 
     @torch.no_grad()
     def search(self, network: Network, rng: np.random.Generator) -> None:
-        """Let each hard word give way to a harder rival, put the hardest first, and adapt the penalty."""
+        """Try one replacement for each hard word and keep the harder, put the hardest first, and adapt the penalty."""
         tuner, moves = self.tuner, self.tuner.moves
         if not self.objective.scores_prefixes:  # a pass labels whole words only, so their length is drawn anew
             lengths = [
@@ -218,7 +220,10 @@ class _Round:
         self.penalty = float(np.clip(self.penalty * factor, *PENALTY_RANGE))
 
     def shifted(self, count: int, rng: np.random.Generator) -> IntArray:
-        """Draw suspects, most of them moved along by repeating an end, since a flaw often recurs elsewhere."""
+        """Draw suspects, and shift most of them left or right, since a flaw often recurs at other positions.
+
+        The vacated positions repeat the word's first or last symbol.
+        """
         words, length = self.suspects if len(self.suspects) else self.pool, self.tuner.length
         shifts = rng.integers(-length // 2, length, size=(count, 1)) * (rng.random((count, 1)) > UNMOVED_SHARE)
         moved = np.take_along_axis(
@@ -227,7 +232,7 @@ class _Round:
         return self.tuner.moves.made_live(moved, rng)
 
     def long_words(self, rng: np.random.Generator) -> IntArray:
-        """Draw live words of one great length. Their ends vary as much as short words do, and one may be a suspect."""
+        """Draw live words of one great length. About half end as a word of the pool does, and one may be a suspect."""
         tuner, ending = self.tuner, min(self.tuner.length, 4 * LONG_SCORED)
         suspect = (
             self.long_suspects[rng.integers(len(self.long_suspects))]

@@ -1,4 +1,4 @@
-"""One run of the pipeline: learn a machine from a model, and verify the model against it.
+"""One run of the pipeline: learn a machine (a plain or weighted automaton) from a model, and verify the model.
 
 The model is also verified against any *expected* machines, which the user supplies as specifications. If no small
 machine fits the model, the run diagnoses why. The `Schedule` divides the budget among these steps. The budget counts
@@ -6,8 +6,9 @@ time and *work* (in units of about one multiplication).
 
 A *backend* computes the model's logits. A `MixedPrecisionBackend` runs most words quickly, in float32 if that pays. It
 also holds two slower ways: `exact` runs the weights in float64, or else the user's function, and `own` is the model's
-own forward pass, which decides near ties (`definitive` is its backend). The backend's *task* says how the model is
-read: the alphabet, the rule from logits to labels, and the *scope*, all words up to a maximum length.
+own forward pass, as the user runs it, which decides near ties between logits (`definitive` is its backend). The
+backend's *task* says how the model is read: the alphabet, the rule from logits to labels, and the *scope*, all words up
+to a maximum length.
 
 The *observations* are the model's labels for all words up to some length, from one of two *engines*. The "cascade"
 derives them from the weights, by merging equal key-value caches, and the "tree" runs a prefix tree of words. In the
@@ -161,7 +162,7 @@ def run_pipeline(
         with evaluating():  # without gradients or floating-point warnings
             warn_if_top_symbols_tie(backend.exact)
 
-    # Work runs on a Dask cluster if there is a scheduler. Ctrl-C ends the budget, so that the run still has a result.
+    # Jobs run on a Dask cluster if there is a scheduler. Ctrl-C ends the budget, so that the run still has a result.
     with executor_for(options.scheduler) as executor, deferred_interrupt():
         budget = (
             budget_for(options, schedule, len(expected)) if whole is None else whole.part(schedule.extraction_share)
@@ -197,8 +198,8 @@ def run_once(
 ) -> Run:
     """Learn, and then verify.
 
-    The budget has an equal part for each machine, learned or expected. The learned machine and the expected automata
-    with the same kind of labels are verified together, so they share their parts.
+    The budget has an equal part for each machine, learned or expected. Expected automata that can be compared with the
+    learned machine label by label are verified together with it, so they share their parts.
     """
     task, settings = backend.task, settings_for(backend.task, options, executor)
     # An expected machine is verified separately if it is compared by probabilities, or if it comes with a task in

@@ -9,9 +9,9 @@ box around a block's attention output along an axis, or divides the words by the
   also holds the *cases*: the sets of words that are proved with those bounds, each with its own tree.
 - The *resolution* is the greatest word `length`, the number of recent letters on which a bound depends (`window`), the
   base-2 logarithm of the most separate bounds for one edge of the layered DAG of all words (`cell_depth`), whether each
-  head has its own box (`by_head`), the number of positions at which the second block's bounds come from counts of
-  tokens (`counted`), and whether each neuron's input is bounded by maximising over the words, and not only over the
-  boxes (`constrained`).
+  head has its own box (`by_head`), the number of leading positions at which the second block's keys and values are
+  found exactly, by listing how often each token can have occurred (`counted`), and whether each neuron's input is
+  bounded over the attention outputs that words can give, and not over their whole box (`constrained`).
 
 Each distinct split is stored once, in a list. A tree is stored as its nodes in preorder, with 0 for a leaf and
 otherwise a 1-based index into that list.

@@ -1,4 +1,4 @@
-"""Runs a model on single words that may be far longer than the usual maximum length, and checks its labels.
+"""Runs a model on single words that may be far longer than the length being verified, and checks its labels.
 
 A *backend* computes the model's logits. Its *task* says how a word becomes tokens, how logits become a label (the
 `readout`), and which lengths are allowed (the `scope`).
@@ -53,7 +53,7 @@ def longest_in_memory(backend: Backend, memory: float) -> int:
 
 
 def confirm_whole(backend: Backend, hypothesis: Hypothesis, word: Word) -> list[Refuted]:
-    """Return a list with the word as a counterexample if the model labels it wrongly, and otherwise an empty list.
+    """Return the word in a list if the model and `hypothesis.automaton` label it differently, or else an empty list.
 
     The word is run by `backend.definitive`, the model as the user runs it, and its prefixes are not checked. If only
     the weights are available, a word whose label depends on rounding (`is_undecidable`) is not a counterexample.

@@ -116,7 +116,7 @@ class _Pass:
         return rows.plus(columns, tokens, symbol).plus(columns, positions, position)
 
     def skipped(self, skip_bound: SkipBound | None, prompt: FloatArray) -> list[Skipped]:
-        """Return the record for any heads or neurons that are skipped because their output weights are only noise.
+        """Return the record for any heads or neurons that are skipped, as only near-zero weights read their output.
 
         `skip_bound` bounds their output, given the largest magnitude of each input coordinate, which is measured here.
         The caller yields the record after the live parts of the same sublayer, since those do not see that output.
@@ -173,7 +173,7 @@ class _Pass:
         empty_word = merge.prompt[-1:] if task.has_empty_word else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows
-            raise NoClusters  # makes the cascade give up, as it does when the caches do not cluster
+            raise NoClusters  # makes the cascade give up, as it does when too few caches can be merged
         # For each row of logits, `reading` has a `label` (an index into `names`) and its `margin` over the next best.
         reading = task.readout.read(torch.from_numpy(logits))
         dag, product_records = self.transducer(reading.label.take(number))

@@ -25,10 +25,10 @@ class Paths:
     """The paths of some jobs."""
 
     trellis: Trellis
-    entry: np.ndarray  # [edge] where its terms are in a tensor; edges may share an entry
+    entry: np.ndarray  # [edge] its index on axis 1 of the terms [job, entry, lane]; edges may share an entry
     usable: BoolArray  # [row, edge] whether the edge is on one of the row's paths
     position: np.ndarray  # [row] its paths cover the positions before this one
-    rows: np.ndarray  # [job]
+    rows: np.ndarray  # [job] the index of its row
 
     @property
     def arrays(self) -> PathArrays:
@@ -46,6 +46,7 @@ class Paths:
         if terms.device.type != "cpu":
             return self.by_tensors(terms, terms)[0]
         result = np.empty((len(self.rows), LANES))
+        # `trellis.stage` has one element for each vertex, and `empty` adds an axis for the lanes.
         edges, best = np.empty(self.usable.shape[1] + 1, np.uint32), empty(len(self.trellis.stage))
         _highest(self.arrays, terms.contiguous().numpy(), edges, best, result)
         return torch.from_numpy(result)
