@@ -3,7 +3,7 @@
 The first term penalises low margins. The label of each automaton state demands some inequalities on the logits, the
 `Conditions`. A word's *margin* is the amount by which the tightest of them holds, and is negative if the word is wrong.
 
-The second term tightens the prover's bounds. The prover encloses the attention heads' outputs on a set of words in
+The second term tightens the bounds in a later proof, which encloses the attention heads' outputs on a set of words in
 intervals. These are narrow if the outputs are about the same at all positions with the same automaton state and the
 same last few symbols. So the loss penalises the *spread*: the distance of each head's output from its mean over such a
 group of positions. Gaussian noise is also added to the heads' outputs, so that the logits become insensitive to the
@@ -45,7 +45,7 @@ WANTED_SHARE = 0.5
 class Scores:
     """The results of one forward pass over a batch of words.
 
-    The scored prefixes are the longest ones of each word: all of them, the last few, or only the whole word.
+    The *scored* prefixes are those whose logits are computed: all prefixes, the longest few, or only the whole word.
     """
 
     logits: Tensor  # [word, scored prefix, output]

@@ -140,7 +140,7 @@ def _refuse_measurements(options: EvaluationOptions, name: str) -> None:
 def _default_lengths(test: AccuracyTest) -> Sequence[int]:
     """Return every length if the shorter samples are prefixes of the longest, and otherwise a spread of lengths."""
     backend, first = test.backend, int(test.backend.task.max_length > 0)
-    if isinstance(test.source, list):  # a file's words, in one array for each length
+    if isinstance(test.source, list):  # the words in a file that the user gave, in one array for each length
         return [words.shape[1] for words in test.source]
     longest = backend.exact.affordable_length(ENUMERATED_LENGTH)  # a large model may be too slow for the longest words
     if test.shares_words:
@@ -174,7 +174,7 @@ def _verify(
     task, rows = backend.task, test.rows()
     if isinstance(task.readout, Legal):  # any legal next symbol is right, and `spec` says which those are
         observations = first_observations(backend, spec, task.max_length)
-    else:  # with `tree_share=None`, no longer words are run
+    else:  # with `tree_share=None`, the model is not run on words of more than one symbol
         observations = next(observe(backend, options, schedule, budget, tree_share=None))
     known: list[Evidence] = [Sampled(tuple(rows))]
     # Lengths at which the test ran every word (`counted`) need no second comparison (they are `Covered`). That is not
@@ -215,10 +215,10 @@ def _failures(
     budget: Budget,
 ) -> list[Failure]:
     """Add to the wrong words that the accuracy test met, by enumeration and by search, and confirm a varied choice."""
-    if (refuted := result.refutation) is None or refuted.written is None:
+    if (refuted := result.refutation) is None or refuted.written is None:  # no wrong word, or one too long to write out
         return []
     first = Failure(refuted.word, refuted.automaton_label, refuted.model_label, None)
-    if refuted.length > backend.task.max_length:  # too long to enumerate or to mutate
+    if refuted.length > backend.task.max_length:  # too long to enumerate, or for the search to start from
         return [first]
     task, spec, pool, rng = backend.task, test.spec, test.failures, generator(options.seed, "failures")
     word = ints([symbol_numbers(task.alphabet, refuted.word)])

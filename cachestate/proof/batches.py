@@ -139,14 +139,14 @@ def run_batches(
 
 
 def _fitted_blocks(batch: Batch) -> np.ndarray | None:
-    """Return how many leading boxes [region] are up to date before propagation; None if the batch is propagated."""
+    """Count the leading boxes [region] that need no recomputing after the last split; None for a propagated batch."""
     return None if isinstance(batch, PropagatedBatch) else batch.fitted_blocks.copy()
 
 
 def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | None) -> float:
     """Estimate the work of propagating a batch and of a typical job on it.
 
-    `fitted_blocks` [region] counts the leading blocks whose boxes were already up to date before the propagation. It is
+    `fitted_blocks` [region] counts the leading blocks whose boxes the propagation did not have to recompute. It is
     None if the batch came from the frontier already propagated, because it reuses its parents' activations.
     """
     # `streams` has the residual stream of each block, and `low` [region, block, axis] the boxes' lower ends.

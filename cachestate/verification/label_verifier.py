@@ -9,7 +9,7 @@ from the weights, by merging equal or nearly equal key-value caches. Their `beha
 The evidence so far is combined into a `CheckResult`. Every word agrees up to its `exact_length`, `differing` holds the
 lengths at which some word is known to differ, and `refutation` is the shortest known counterexample.
 
-The *backend* computes the model's logits, and its `exact` form is a `ReferenceBackend` if the weights are available.
+The *backend* computes the logits. If the weights are available, `backend.exact` is a `ReferenceBackend`, in float64.
 Its *task* says how the logits are read as labels. The *scope* is the range of lengths to check, and the *schedule*
 lists the stages. A specification has a *table* if it is an explicit automaton, and is then wrapped as a `Hypothesis`. A
 *certificate* is a proof that is written out, to be checked later. A margin of at most `NEAR_TIE` counts as a tie.
@@ -80,7 +80,11 @@ class LabelVerifier(Verifier):
         return stage.proof_share if is_proving and stage.proof_share is not None else stage.share
 
     def run(self, stage: Stage, budget: Budget) -> None:
-        """Run one stage, and add its evidence. `Stage` describes the methods."""
+        """Run one stage, and add its evidence.
+
+        Three methods are for long words. "one block" proves or refutes a model of one transformer block at all lengths,
+        "pumping" tests words that repeat a loop of the automaton, and "long bounds" continues the proof by bounds.
+        """
         match stage.method:
             case "observations":
                 self.evidence += self.compare_observations(budget)
@@ -209,7 +213,7 @@ class LabelVerifier(Verifier):
         """Search for a counterexample that is shorter than any known one."""
         checked = self.result()
         known = checked.refutation
-        if known is not None and known.length > self.scope.max_length:  # too long to mutate
+        if known is not None and known.length > self.scope.max_length:  # too long for the search to start from
             known = None
         longest = self.scope.max_length if known is None else known.length - 1
         # The least and the greatest length to search. Past `affordable_length`, a single word takes too much work.

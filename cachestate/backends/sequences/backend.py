@@ -41,7 +41,7 @@ MEMO_WORDS, MEMO_FLOATS = 2**15, 2**22  # the limits of the memo: about 15 MB of
 WORK_PER_WORD, WORK_PER_TOKEN = 2e5, 1e4  # Python's overhead, for tokenising a word and finding its shared prefix
 BATCH_WORDS = 2**12  # the most words that are tokenised at once
 
-_LOCK = threading.RLock()  # a method keeps state between passes, and a worker's threads share one backend
+_LOCK = threading.RLock()  # a method keeps state between passes, and several threads may share one backend
 
 
 def answers_of(task: Task) -> tuple[Tokens, ...]:

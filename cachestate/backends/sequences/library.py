@@ -9,8 +9,9 @@ A `Method` computes the logits after many token sequences. These are tried, fast
 Each is compared with the model's *own* forward pass, the plain call that its user makes, and is dropped if it differs
 or fails. The last resort is that own pass on each whole sequence. A *backend* uses the methods to get words' logits.
 
-The *task* says how a word is written in tokens, and `columns_of(task)` says which logits its answers need. A word of n
-symbols has at most `encoding.token_count(n)` tokens. A `Cost` estimates *work*, in units of about one multiplication.
+The *task* says how a word is written in tokens, and lists the answers among which the model chooses. `columns_of(task)`
+says which logits those answers need. A word of n symbols has at most `encoding.token_count(n)` tokens. A `Cost`
+estimates *work*, in units of about one multiplication.
 """
 
 import re
@@ -127,7 +128,10 @@ def _candidates(model: LibraryModel, task: Task, estimate: Cost, timed: Cost, me
     )
 
     def readers() -> Iterator[tuple[ReadingForward, Cost]]:
-        """Yield the forward passes to try, with their costs. On a CPU, half precision is first tried in float32."""
+        """Yield the forward passes to try, which can return the logits at any chosen positions, with their costs.
+
+        On a CPU, a half-precision model is first tried in float32.
+        """
         if model.dtype in HALF_TYPES and model.device.type == "cpu":
             yield ReadingForward(model, columns, is_widened=True), replace(estimate, fixed_work=2 * estimate.fixed_work)
         yield ReadingForward(model, columns, is_widened=False), timed

@@ -12,8 +12,8 @@ its `size` is the number of nodes in its expression. The kinds of term used here
   `mark` is None.
 - `back(term, n)` is a term's value n positions back, `Last(term, mark)` its value at the last marked position, and
   `At(symbol, Position(), n)` the symbol at position n.
-- `Tabled` says which of its distinct vectors a head outputs, by lookup in a transducer. `Number` reads the names of
-  those values as integers.
+- `Tabled` is the index of a head's output among its distinct output vectors, as given by a transducer that reads the
+  prefix. Each index is printed as a name, and if the names are numerals, `Number` is the integer that they spell.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -33,8 +33,9 @@ from cachestate.util.errors import LimitError
 LENGTH, NEXT_SYMBOL, FIRST_AXIS = 0, 1, 2  # the ways to split a region; FIRST_AXIS + i bisects axis i of its box
 MAX_MASSES, MAX_MOVES = 256, 4096  # the most masses of a word, and transitions; with more, no proof would finish
 PAD = 1e-10  # times a mass's *size*, which is an upper bound on it; this exceeds the rounding of a change of axes
-MIN_SCALE = 1e-3  # a frame scales each direction by at least this share of the total, which keeps that rounding small
-OWN_SHARE = 0.3  # this share of a mass's squared effect on the model counts in a frame even if other heads cancel it
+# Principal axes are found in a metric that measures the masses' effect on the residual stream. Two terms regularise it.
+MIN_SCALE = 1e-3  # its square times the trace is added to the diagonal, which keeps a change of axes well conditioned
+OWN_SHARE = 0.3  # the diagonal grows by this share, so that a mass counts even if other heads cancel its effect
 SIZE_STEP = 256.0  # sizes are rounded up to a power of this, so that many regions can share a frame
 NODES = 48  # how many distances, and how many lengths, are sampled to estimate the covariance of the masses
 TIE_BREAK = 1e-10  # of a covariance's trace; it separates equal eigenvalues, so that every computer finds the same axes
@@ -108,7 +109,8 @@ class AlibiSpace(Space[TailRegions]):
     def roots(self) -> TailRegions:
         """Return one region for each last symbol and each label."""
         signs, delta = self.model.conditions.signs, self.moves.delta
-        # For a symbol and a label (its row of `signs`), the states from which that symbol leads to that label.
+        # For a symbol and a label, the states from which that symbol leads to that label. A label is identified by its
+        # state's row of `signs`, which says which logits must be high and which low.
         groups: dict[tuple[int, bytes], list[int]] = {}
         for state in np.flatnonzero(self.moves.live).tolist():  # omits sinks that reject or have no label
             for symbol, target in self.moves.out_of(state):
@@ -156,10 +158,10 @@ class AlibiSpace(Space[TailRegions]):
         margins = self.model.margins(query, regions.state, self._token_masses(worst_masses))
         margins = np.where(np.isfinite(lengths), margins, np.inf)
 
-        def word(row: int) -> Blocks:
+        def word(row: int) -> Blocks:  # a list of (symbols, number of repetitions)
             return [(self.sums.best_tail(regions, row, descent[row]) + regions.known[row], 1)]
 
-        # Split by length if that word fails, to find a shorter one, or if the region has lengths that do not matter.
+        # Split by length if that word fails, to find a shorter one, or to cut off the unneeded lengths from `stop` on.
         prefers_length = (margins <= target) | (regions.high >= stop) & np.isfinite(stop)
         axes = self._best_axes(regions, influence, noise_map, prefers_length)
         # `work` is the cost of the batch, in units of about one multiplication.
@@ -326,7 +328,7 @@ class AlibiSpace(Space[TailRegions]):
             deviations = np.concatenate([deviations, np.diag(remainders.ravel() / 2).reshape(-1, *self.shape)])
         effects = self.model.effects(query, self._token_masses(typical.mean(0).clip(max=sizes)[None])[0], self.spread)
         effects = np.nan_to_num(effects * sizes[..., None], posinf=0, neginf=0).reshape(self.noise, -1)
-        # The masses' effects may cancel between heads, but each one also widens its head's sum of weights.
+        # The masses' effects may cancel between heads, but each still loosens the bounds on a softmax denominator.
         metric = effects @ effects.T
         metric = (
             metric + np.diag(OWN_SHARE * metric.diagonal()) + (MIN_SCALE**2 * metric.trace() or 1) * np.eye(self.noise)

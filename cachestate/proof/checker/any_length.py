@@ -6,7 +6,8 @@ certificate (the saved proof) lists each region's axis, in breadth-first order. 
 roots, so it is enough to bound the margin at each leaf that may have a word of a claimed length.
 
 The `Claim` holds the certificate and the model (`backend`). The certificate lists a margin for each length up to
-`claim.length`. It may also claim longer words, up to its `reach`, which may be infinite.
+`claim.length`. It may also claim longer words, up to its `reach`, which may be infinite. Its `method` names the kind of
+proof, and its `task` says how words become tokens, and logits become labels.
 """
 
 import numpy as np
@@ -36,7 +37,8 @@ def check_splits(claim: Claim) -> None:
     if one_block_method(claim.backend) != certificate.method:
         raise Rejected("its method is not for this kind of model or task")
     conditions = endless_conditions(certificate.task, certificate.automaton)
-    # `conditions` holds the labels as inequalities on the logits. Its `length` is how far any logits could meet them.
+    # `conditions` holds the labels as inequalities on the logits. Its `length` is the word length up to which they can
+    # be met at all, and `ENDLESS` is an integer that stands for infinity.
     if conditions.length < min(certificate.reach, ENDLESS):
         raise Rejected(f"at length {conditions.length + 1} its automaton gives a label that no logits can")
     try:

@@ -72,7 +72,7 @@ class ExhaustiveStage:
         ):
             return -1
         if self.task.sink is None:
-            return self.hypothesis.provable_length(self.task)  # how far `detailed` implies the user's labels
+            return self.hypothesis.provable_length(self.task)  # up to which `detailed` implies the user's labels
         # Agreement on live words extends to the others only if each label is a set of inequalities on the logits, its
         # *conditions*, and only up to the `length` within which no word reaches a state whose conditions cannot be
         # met. And at a state without a label (`is_partial`), the test would not notice a forbidden symbol.
@@ -100,8 +100,8 @@ class ExhaustiveStage:
         beyond = max(exact_length, self.observations.length)
         if goal <= beyond or budget.is_spent():
             return []
-        # The counts of live words by length end early if the budget could not pay for the next length, even at the
-        # least work for a word. `pace` is the executor's speed relative to one machine.
+        # Give up if the budget cannot pay for the next length even at the least work per word, in which case the list
+        # of counts ends early. The executor runs batches, perhaps on a cluster, `pace` times as fast as one machine.
         if (
             len(count_by_end_state(self.moves, beyond + 1, budget.work * self.executor.pace / MIN_WORD_WORK))
             <= beyond + 1
