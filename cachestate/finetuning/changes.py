@@ -22,9 +22,9 @@ MAX_COMPARED = 2e7  # the most logits for all those sequences together, so a lar
 class Changes:
     """What fine-tuning has changed.
 
-    The model is tested on new random words of the kinds that it was fine-tuned on, which include long runs and skewed
-    symbol frequencies. All prefixes of a word count if one forward pass labels them all, and otherwise only the whole
-    word does. Those for which the specification accepts any answer are left out.
+    The model is tested on new random words of the kinds that it was fine-tuned on, some with long runs of one symbol
+    or skewed symbol frequencies. All prefixes of a word count if one forward pass labels them all, and otherwise only
+    the whole word does. Those for which the specification accepts any answer are left out.
 
     Attributes:
         weights_moved: The relative change ||new - old|| / ||old|| of all weights together, in the Euclidean norm.
@@ -56,6 +56,7 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
     before, after = (objective.scores_in_batches(tuner.network(values), words) for values in both)
     # [word, prefix, output] +1 where the specification needs a high logit, -1 for a low one, and 0 where any will do
     signs = objective.scored_signs[before.states]
+    # The `readout` is the rule from logits to labels. Its margin is positive where the label is right.
     was_right, is_right = (objective.readout.margins(one.logits, signs)[signs.any(2)] > 0 for one in (before, after))
     if objective.reads_signs:
         distance = (before.logits.sigmoid() - after.logits.sigmoid()).abs().amax(2)

@@ -13,7 +13,7 @@ from cachestate.tasks.options import Options
 from cachestate.util.errors import Error, LimitError
 
 ACCEPTANCE_THRESHOLD = 0.01  # the least probability of a possible next symbol in Vafa et al. (2024)
-MAX_LENGTH = 1_000_000  # so that a mistyped range is refused before it is listed
+MAX_LENGTH = 1_000_000  # so that a mistyped range is refused before it is expanded into a list of lengths
 # At any of these limits, a run takes hours or a gigabyte.
 MAX_COUNTS = {"samples": 10**9, "pairs": 10**6, "max_failures": 10**6}
 

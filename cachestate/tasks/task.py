@@ -43,7 +43,7 @@ class Task:
 
     @property
     def max_length(self) -> int:
-        """The length up to which each word length is checked separately. The scope's `limit` may be greater."""
+        """The length up to which the model is verified one length at a time. `scope.limit` may be greater."""
         return self.scope.max_length
 
     @property

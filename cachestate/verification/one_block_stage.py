@@ -37,7 +37,7 @@ class ProvedBySplits(Proved):
 
 
 class OneBlockStage:
-    """Holds the two searches, `proof` and `refutation`, so that a later call of `advance` can continue them.
+    """One step of verification. It holds two searches, `proof` and `refutation`, which `advance` starts or continues.
 
     Each looks for the shortest word whose margin is at most its `target`. It keeps the shortest so far as `word`, with
     `word_margin`, which is infinite if there is none. All margins exceed the target up to its `length`.
@@ -73,7 +73,7 @@ class OneBlockStage:
             evidence += self._confirmed(blocks, budget)
         if not self.empty_margin > NEAR_TIE:
             return evidence
-        # Margins are listed only up to the maximum word length. `reach`, the greatest length proved, may be beyond it.
+        # `max_length` limits only the lengths whose margins are listed. `reach` is the greatest length that is proved.
         listed = range(1, int(min(proof.length, self.backend.task.max_length)) + 1)
         margins = {0: self.empty_margin} | dict.fromkeys(listed, proof.margin - self.backend.rounding)
         reasons = {}
@@ -98,7 +98,7 @@ class OneBlockStage:
         expected = self.hypothesis.automaton.labels[_state_after(self.hypothesis, blocks)]
         if (label := mislabelled(task, self.space.logits_of(blocks), expected)) is None:
             return []
-        if backend.definitive is not backend.exact:
+        if backend.definitive is not backend.exact:  # `exact` runs the weights in float64, as the searches do
             warn(f"the wrong word of {length:,} symbols is too long for the module's own pass, so its weights were run")
         return [Refuted(word_of(runs) if length <= MAX_WRITTEN else (), label, str(expected), runs)]
 

@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     flags.add_results(parser)  # `--expect`, and the flags that name output files
     flags.add_extraction(parser)  # the flags for the options of `api.extract`
-    flags.add_scheduler(parser)
+    flags.add_scheduler(parser)  # `--scheduler`, the address of a Dask cluster
 
 
 def run(arguments: Namespace) -> int:

@@ -1,10 +1,11 @@
 """Write each attention head's formula in sympy and in English, and find which heads determine the automaton's state.
 
-A head may count the *marked* positions, those that it attends to, or *fetch* what earlier blocks wrote at another
-position. The marks and the fetched values are described by *terms*, which have a value at each position: the symbol,
-the position and the values of earlier heads' formulas. The descriptions come from a *joint table* of every combination
-of those values that any word produces, so they hold on all words up to the table's length. A head's formula with its
-description is its *summary*. The *automaton* is the one that was extracted from the model.
+A head's *formula* says what it computes from the word. A head may count the *marked* positions, those that it attends
+to, or *fetch* what earlier blocks wrote at another position. The marks and the fetched values are described by *terms*,
+which have a value at each position: the symbol, the position and the values of earlier heads' formulas. The
+descriptions come from a *joint table* of every combination of those values that any word produces, so they hold on all
+words up to the table's length. A head's formula with its description is its *summary*. The *automaton* is the one that
+was extracted from the model.
 
 An `ExactFormula` is a formula that holds on every word up to a length. Equal vectors are numbered as one *class*, and
 a transducer has a layer of nodes for each position, and outputs integers called *letters*. The formula's fields are:

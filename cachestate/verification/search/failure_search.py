@@ -1,6 +1,8 @@
 """An evolutionary search for many different *wrong* words, on which a model's label (answer) is not a specification's.
 
-Its base class, `CounterexampleSearch`, seeks the shortest wrong word. It keeps an archive of the words with the least
+The *specification* is the state machine that gives the expected labels.
+
+The base class, `CounterexampleSearch`, seeks the shortest wrong word. It keeps an archive of the words with the least
 *signed margin* (the expected label's logit minus the best other one), and mutates them a *round* (one batch) at a time.
 This search differs in two ways. A wrong word does not narrow the lengths that are searched. And all wrong words count
 as equally good, so a newer one replaces an older one in the archive, and the population drifts through the wrong words
@@ -35,10 +37,10 @@ class FailureSearch(CounterexampleSearch):
         self.pool = pool
 
     def collect(self, shortest: int, longest: int) -> None:
-        """Search among words of `shortest` to `longest` symbols, until the pool is full or restarts stop helping.
+        """Search among words of `shortest` to `longest` symbols, until `goal` is reached or restarts stop helping.
 
-        Each start has a new archive, and every second one is seeded with a word from the pool. The search gives up
-        after `STARTS` consecutive starts without progress.
+        A *start* runs rounds on a new archive until they stall. Every second one is seeded with a word from the pool.
+        The search gives up after `STARTS` consecutive starts without progress.
         """
         self.shortest, self.longest = max(shortest, 1), longest
         starts = fruitless = 0
