@@ -121,7 +121,7 @@ class Schedule:
     failure_seconds: float = 30.0  # added for collecting words that the model labels wrongly
 
     # `repair`.
-    repair_seconds: float = 240.0
+    repair_seconds: float = 300.0
     repair_steps: int = 1000  # in a round
     repair_stages: tuple[Stage, ...] = REPAIR_STAGES
     first_proof_seconds: float = 3.0  # for verifying the model before any fine-tuning
