@@ -52,7 +52,7 @@ def parity() -> Automaton:
 
 @register
 def ring() -> Automaton:
-    """moves on a cycle of three places; the label is the place, and a hidden bit decides which way 2 moves"""
+    """steps on a cycle of three places; the label is the place, and a hidden bit sets the direction of the symbol 2"""
 
     def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
         place, bit = state

@@ -97,7 +97,8 @@ class Transformer(Model):
         if not check.holds:  # `gap` is the largest difference in logits
             raise Error(
                 f"these weights give logits up to {check.gap:.3g} from the reference's, and rounding explains "
-                f"{check.allowed:.1g}; check the shapes, and post_norm, act_fn, eps, attention_dir and read_at"
+                f"{check.allowed:.1g}; check the shapes, and the config's post_norm, act_fn, eps, attention_dir and "
+                "read_at (the token whose logits are the answer)"
             )
         return with_origin(model, conversion_error=check.gap, live=live)
 

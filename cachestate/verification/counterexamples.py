@@ -1,9 +1,9 @@
 """Confirming suspected counterexamples, and finding them among labels that are already known.
 
 A counterexample (`Refuted`) is a word that a model labels differently from a specification, such as an automaton. The
-*backend* computes the model's logits, and its *task* says how they become labels. A label may be the set of outputs
-that can come next. If the task names one output as `accept`, the user sees only whether the set holds it: "accept" or
-"reject". A `Behaviour` holds the model's labels for all words up to some length.
+*backend* computes the model's logits, and its *task* says how they become labels. A label may be the set of tokens
+that can come next. If the task names one of them, such as <eos>, as `accept`, the user sees only whether the set holds
+it: "accept" or "reject". A `Behaviour` holds the model's labels for all words up to some length.
 """
 
 from cachestate.automata.layered.behaviour import Behaviour, Comparison

@@ -3,9 +3,9 @@
 A *specification* is a deterministic machine whose output for a word is the expected label. It is an *explicit*
 automaton if it has a transition table, and otherwise it can only be stepped.
 
-Words of the full length are drawn, and their prefixes serve the shorter lengths. Prefixes of uniformly drawn words need
-not be uniform themselves, so they get importance weights (see `intervals.py`). That costs one set of words for all
-lengths. `accuracy.py` draws independent words for each length instead, where the user wants a table of accuracies.
+Words of the full length are drawn, by default uniformly among those that the specification allows, and their prefixes
+serve the shorter lengths. Those prefixes need not be uniform, so they get importance weights (see `intervals.py`).
+`accuracy.py` draws independent words for each length instead, where the user wants a table of accuracies.
 
 The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
 `definitive` form is the model as the user runs it. The backend's *task* says how words become tokens, and logits become
@@ -164,7 +164,7 @@ def _sampler(
 ) -> Callable[[int], IntArray]:
     """Return a function that draws a given number of words. For an automaton it also records the tally's weights."""
     spec, automaton, length, sink = tally.spec, tally.automaton, tally.length, tally.task.user_sink
-    if is_drawn_by_symbol(mode, spec):
+    if is_drawn_by_symbol(mode, spec):  # the model generates the words, or there is no table to count paths in
         return lambda count: draw_by_symbol(mode, model, spec, count, length, rng, budget)
 
     assert automaton is not None

@@ -31,5 +31,6 @@ def run(arguments: Namespace) -> int:
         symbols = len(game().bits)  # `bits` maps each move to its bit in a mask of legal moves
         rows.append([f"zoo:{name}", game.STATES, str(symbols), f"a world: {game.__doc__}"])
     print(text.columns(rows))
-    print("\nA process starts from its stationary distribution, so its first symbol need not be a fair coin.")
+    print("\nA process is a hidden Markov model, which starts from its stationary distribution.")
+    print("A world is a game whose symbols are its moves, and whose rules say which of them are legal.")
     return DONE
