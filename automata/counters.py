@@ -1,4 +1,4 @@
-"""Decomposition of an automaton into a chain of cyclic counters with resets.
+"""Decomposition of an automaton into a cascade product of cyclic counters with resets.
 
 In such a chain, each counter's update depends on the symbol and on the counters before it: it either adds a constant
 modulo its size, or resets to a constant. This is a special case of the Krohn-Rhodes decomposition.

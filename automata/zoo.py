@@ -52,7 +52,7 @@ def parity() -> Automaton:
 
 @register
 def ring() -> Automaton:
-    """steps on a cycle of three places; the label is the place, and a hidden bit sets the direction of the symbol 2"""
+    """the place on a cycle of 3: 0 steps on and flips a bit, 1 steps back, 2 steps on (back if set) and clears it"""
 
     def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
         place, bit = state

@@ -22,7 +22,7 @@ AUTOMATIC = ("count", "layered", "scan", "relay")
 # Each strategy in a phrase, for messages to the user. A "block" is a transformer block.
 DESCRIPTIONS = {
     "count": "count each symbol, then look the state up",
-    "layered": "a chain of cyclic counters with resets",
+    "layered": "a cascade product of cyclic counters with resets",
     "scan": "a parallel prefix scan over the transition monoid",
     "relay": "one block for each position",
     "window": "a prefix scan over windows that double in size",

@@ -35,7 +35,7 @@ def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> ra
             for counter in chain:
                 state = _with_counter(state, counter)
             return rasp.Map(output_of(machine, outputs), rasp.Full(0) if state is None else state)
-    raise Error("the automaton is not a chain of cyclic counters with resets")
+    raise Error("the automaton is not a cascade product of cyclic counters with resets")
 
 
 def _with_counter(outer: rasp.SOp | None, counter: Counter) -> rasp.SOp:

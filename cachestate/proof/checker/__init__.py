@@ -121,7 +121,7 @@ def _what_is_proved(certificate: Certificate) -> str:
     where = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{not_padding}"
     return (
         f"the model and the {automaton.states}-state automaton agree on {words} of {lengths}\n"
-        f"margin: at least {min(certificate.margins):.3g} (a certificate claims a little less than the run proved)\n"
+        f"margin: at least {min(certificate.margins):.3g} (a certificate claims a little less than was first proved)\n"
         f"token ids: symbols {symbols}, before each word {list(task.tokens.prompt)}, "
         f"after it {list(task.tokens.suffix)}{where}\n"
         f"labels: {kind} over {len(task.outputs)} outputs, "
