@@ -242,3 +242,25 @@ def test_a_round_that_the_clock_cuts_short_keeps_its_steps(flawed, monkeypatch):
     monkeypatch.setattr(Optimisers, "descend", slowly)
     repaired = cs.repair(flawed, ENDS_IN_1, seconds=100, schedule=SHORT)
     assert repaired.proved and 50 < repaired.report["repair"]["steps"] <= 100
+
+
+def test_a_seed_gives_the_same_weights_on_several_threads(monkeypatch):
+    """At this size, torch sums the gradient of an indexed tensor on several threads, in any order."""
+    schedule = replace(SHORT, repair_steps=3, first_proof_seconds=0.1)
+    threads, descend, steps = torch.get_num_threads(), Optimisers.descend, []
+
+    def noting(optimisers, *arguments):
+        descend(optimisers, *arguments)
+        steps.append(torch.cat([tensor.detach().flatten() for tensor in optimisers.parameters.values()]))
+        if len(steps) % 8 == 0:  # after five steps of training and three of repair
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Optimisers, "descend", noting)
+    torch.set_num_threads(2)
+    try:
+        for _ in range(3):
+            with pytest.raises(KeyboardInterrupt):
+                cs.repair(cs.train("zoo:dyck", max_length=40, steps=5), "zoo:dyck", schedule=schedule)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(steps[7], steps[15]) and torch.equal(steps[7], steps[23])

@@ -70,7 +70,9 @@ def test_layered_finds_hidden_chains_at_a_constant_depth(seed):
     assert seed > 12 or cs.verify(machine, max_length=12, strategy="layered").ok
 
 
-@pytest.mark.parametrize(("name", "strategy", "why"), [("a5", "layered", "not a chain"), ("ring", "count", "order of")])
+@pytest.mark.parametrize(
+    ("name", "strategy", "why"), [("a5", "layered", "not a cascade product"), ("ring", "count", "order of")]
+)
 def test_a_strategy_refuses_what_is_outside_its_class(refused, name, strategy, why):
     line = refused("compile", f"zoo:{name}", "--strategy", strategy, "--out", "m.pt")
     assert f"the {strategy} strategy" in line and why in line

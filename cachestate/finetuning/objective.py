@@ -197,4 +197,6 @@ def _centred(values: Tensor, groups: Tensor) -> Tensor:
     """Subtract from each of `values` [word, position, size] the mean of its group, numbered in `groups`."""
     flat, index = values.flatten(0, 1), groups.flatten()
     counts = index.bincount().clamp(min=1)[:, None]
-    return values - (flat.new_zeros(len(counts), flat.shape[1]).index_add(0, index, flat) / counts)[groups]
+    means = flat.new_zeros(len(counts), flat.shape[1]).index_add(0, index, flat) / counts
+    # The gradient of `means[groups]` would be summed by several threads in any order, and so vary from run to run.
+    return values - F.embedding(groups, means)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.models.block import HEAD_ACTIVATIONS, NO_NORM, Affine, Block, Cache, Norm, affine, run_blocks
@@ -100,7 +101,7 @@ class Network:
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Return the first residual vectors [..., d_model] of token ids at the given positions."""
-        x = self.tokens[tokens].to(self.dtype)
+        x = F.embedding(tokens, self.tokens).to(self.dtype)  # unlike indexing, it sums its gradient in a fixed order
         return self.embedding_norm(x if self.positions is None else x + self.positions[positions].to(self.dtype))
 
     def unembed(self, x: Tensor) -> Tensor:
