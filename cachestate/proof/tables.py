@@ -110,9 +110,7 @@ class Tables:
         self.like = self.heads[0].out[0, 0]  # [axis] a template with the width, dtype and device of a region's box
         self.tables = [self.first_table()]
         self.tables += [self.empty_table(heads) for heads in self.heads[1:]]
-        self.bounds = Bounds(
-            backend, self.heads, self.tables, resolution.constrained
-        )  # propagates regions through the model
+        self.bounds = Bounds(backend, self.heads, self.tables, resolution.constrained)  # propagates regions
         self.forest = Forest()  # a tree of splits below each of `roots` [block after the first, edge]
         self.roots = self.forest.add_roots(len(hints) * len(self.trellis.edges)).reshape(
             len(hints), len(self.trellis.edges)

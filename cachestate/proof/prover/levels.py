@@ -41,6 +41,6 @@ CONSTRAINED_LEVELS = (
     Level(65_536, 0.2, 28, 5, 16, 1, constrained=True),
     Level(524_288, 0.05, 32, 6, 16, 1, constrained=True),
 )
-# `CONSTRAINED_LEVELS` are used if the median relaxation error of an unsplit edge exceeds this. On ten trained models,
-# it was at most 0.25 for those that `LEVELS` prove, and at least 0.9 for the others.
+# `CONSTRAINED_LEVELS` are used if the median relaxation error of an unsplit edge exceeds this. It was at most 0.25 on
+# six narrow or repaired models, and at least 0.9 on four that `LEVELS` do not prove.
 CONSTRAINED_ABOVE = 0.5
