@@ -7,6 +7,8 @@ a given state. It takes length * states * symbols steps.
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
 from cachestate.automata.words import random_walks
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
@@ -36,6 +38,12 @@ class Moves:
     def out_of(self, state: int) -> list[tuple[int, int]]:
         """Return the pairs (symbol, target) of the transitions from `state` to a live state."""
         return [(symbol, target) for symbol, target in enumerate(self.delta[state].tolist()) if self.live[target]]
+
+    def components(self) -> IntArray:
+        """Return the number [state] of each state's strongly connected component."""
+        states, symbols = self.delta.shape
+        edges = np.ones(self.delta.size), (np.arange(states).repeat(symbols), self.delta.ravel())
+        return connected_components(csr_array(edges, (states, states)), connection="strong")[1]
 
     def states_along(self, words: IntArray) -> IntArray:
         """Return the state [word, length + 1] after every prefix of the words."""

@@ -209,7 +209,7 @@ def test_constrained_ranges_hold_every_word_in_the_box_and_are_narrower_than_its
             low, high = regions.low[: asks // 2, 0, 0], regions.high[: asks // 2, 0, 0]
             low[:], high[:] = low.where(~is_upper, (low + high) / 2), high.where(is_upper, (low + high) / 2)
             regions.cuts[: asks // 2, 0, 0] = True
-            written = tables.bounds.written(0, regions, batch.stream(0), batch.attention(0))
+            written = tables.bounds.written(0, regions, batch.stream(0), batch.activations.attention[0], batch.row)
             weight = torch.from_numpy(rng.normal(size=(asks, regions.low.shape[2], 7))).to(device)
             mapped = written.mapped(Affine(weight, weight.new_zeros(7)))
             middle, half = mapped.box_around()

@@ -27,8 +27,8 @@ from cachestate.proof.domains.layers import Heads, block_output
 from cachestate.proof.domains.reachable import ReachableOutputs
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import Activations, PropagatedBatch
-from cachestate.proof.regions import Regions
-from cachestate.util.arrays import BoolArray
+from cachestate.proof.regions import EntrySplit, Regions
+from cachestate.util.arrays import BoolArray, FloatArray
 
 # After a block, this many axes of its box keep their own noise symbols. The rest are merged into one ellipsoid.
 KEPT_AXES = 10
@@ -60,22 +60,18 @@ class Bounds:
     def propagate(self, regions: Regions) -> PropagatedBatch:
         """Propagate the regions up to the attention of the last block that has a box, and fit the boxes in place."""
         streams, outputs, attention = [], [], list[Attention]()
-        x = self.embedded(regions.token, regions.position)
-        for block, table in enumerate(self.tables[: regions.low.shape[1]]):
+        x, rows = self.embedded(regions.token, regions.position), np.arange(len(regions))
+        self.infer_letters(regions)
+        # `usable` [region, edge] marks the edges on a region's paths, and `present` [region, position, symbol] their
+        # symbols.
+        usable, word_counts = self.paths(0, regions, regions.allowed)
+        present, is_empty = self.tables[0].trellis.letters_on(usable), word_counts == 0
+        for block in range(regions.low.shape[1]):
             if block:
-                outputs.append(self.output(block - 1, regions, x, attention[-1]))
+                outputs.append(self.output(block - 1, regions, x, attention[-1], rows))
                 x = self.block_input(block, outputs[-1])
-            # A region's paths reach one of its `stages` (automaton states) before the last token, and use only its
-            # `allowed` symbols at each position. `usable` [region, edge] marks their edges; `paths` counts them.
-            # `present` [region, position, symbol] marks the symbols on those edges. After the first block, an edge may
-            # have `requirements`: its bounds are only for words with certain symbols at certain positions.
-            if table.requirements is None:
-                usable, word_counts = table.trellis.usable(regions.position, regions.stages, regions.allowed)
-                present, is_empty = table.trellis.letters_on(usable), word_counts == 0
-            else:
-                may_use = table.requirements.are_met(present)
-                usable, paths = table.trellis.usable(regions.position, regions.stages, present, may_use)
-                is_empty |= paths == 0
+                usable, path_counts = self.paths(block, regions, present)
+                is_empty |= path_counts == 0
             x, block_attention = self.attention(block, regions, usable, x)
             self.fit_boxes(block, block_attention, regions)
             if block and self.is_constrained:  # the constraint has served for this block's query, key and value
@@ -85,7 +81,33 @@ class Bounds:
         regions.fitted_blocks[:] = len(streams)
         is_empty |= (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
         activations = Activations(word_counts, present, is_empty, streams, outputs, attention)
-        return PropagatedBatch(regions, activations, np.arange(len(regions)))  # region i has row i of the activations
+        return PropagatedBatch(regions, activations, rows)  # region i has row i of the activations
+
+    def paths(self, block: int, regions: Regions, letters: BoolArray) -> tuple[BoolArray, FloatArray]:
+        """Return which edges [region, edge] of a block's table lie on each region's paths, and the number of paths.
+
+        A region's paths reach one of its `stages` (automaton states) before the last token, and have only these
+        `letters` [region, position, symbol]. After the first block, an edge may have `requirements`: its bounds are
+        only for words with certain symbols at certain positions.
+        """
+        table = self.tables[block]
+        may_use = regions.allowed_edges(table.trellis, block == len(self.heads) - 1)
+        if table.requirements is not None:
+            may_use &= table.requirements.are_met(letters)
+        return table.trellis.usable(regions.position, regions.stages, letters, may_use)
+
+    def infer_letters(self, regions: Regions) -> None:
+        """Disallow, in place, the symbols that the requirements of a region's entries in the last table rule out.
+
+        So an `EntrySplit` narrows the earlier blocks too. It is done only after a split that divides the paths, so that
+        propagating a region again gives the same bounds.
+        """
+        table = self.tables[-1]
+        has_entry_split = [any(isinstance(split, EntrySplit) for split, _ in above) for above in regions.edge_splits]
+        if table.requirements and len(rows := np.flatnonzero((regions.fitted_blocks == 0) & has_entry_split)):
+            allowed = regions.allowed[rows]
+            usable, _ = self.paths(len(self.tables) - 1, regions[rows], allowed)
+            regions.allowed[rows] = allowed & ~table.requirements.ruled_out(usable, table.position, allowed.shape[2])
 
     def block_input(self, block: int, output: Zonotope) -> Zonotope:
         """Simplify the previous block's output, by enclosing most of its generators in one ellipsoid.
@@ -133,22 +155,26 @@ class Bounds:
             regions.high[stale, block] = regions.high[stale, block].fmin(upper)
             regions.span[stale, block] = torch.stack([-lower, upper], 2)  # the box as it would be without bisections
 
-    def written(self, block: int, regions: Regions, x: Zonotope, attention: Attention) -> Zonotope:
-        """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`."""
+    def written(self, block: int, regions: Regions, x: Zonotope, attention: Attention, row: np.ndarray) -> Zonotope:
+        """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`.
+
+        `row` [region] is each region's row of `attention`.
+        """
         low, high, axes, is_cut = (
             part[:, block] for part in (regions.low, regions.high, regions.axes, self.to_device(regions.is_cut))
         )
         box = Zonotope.box(low, high, axes)
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
         if self.is_constrained:
-            noise, rows = slice(x.generators.shape[1], box.generators.shape[1]), np.arange(len(regions))
-            box = replace(box, constraint=ReachableOutputs(attention, low, high, axes, is_cut, noise, rows))
+            noise, every = slice(x.generators.shape[1], box.generators.shape[1]), np.arange(len(regions))
+            box = replace(box, constraint=ReachableOutputs(attention, row, low, high, axes, is_cut, noise, every))
         return self.heads[block].to_residual(box, self.tables[block].boxes)
 
-    def output(self, block: int, regions: Regions, x: Zonotope, attention: Attention) -> Zonotope:
+    def output(self, block: int, regions: Regions, x: Zonotope, attention: Attention, row: np.ndarray) -> Zonotope:
         """Return a block's output. Its noise symbols are those of `x`, then the box's, then those of relaxations."""
-        return block_output(self.heads[block].block, x, self.written(block, regions, x, attention))
+        return block_output(self.heads[block].block, x, self.written(block, regions, x, attention, row))
 
     def last_output(self, batch: PropagatedBatch) -> Zonotope:
         """Return the output of the last block that the batch was propagated to."""
-        return self.output(len(batch.activations.streams) - 1, batch.regions, batch.stream(-1), batch.attention(-1))
+        attention = batch.activations.attention
+        return self.output(len(attention) - 1, batch.regions, batch.stream(-1), attention[-1], batch.row)

@@ -38,6 +38,9 @@ from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 MIN_TOKENS = 512  # a batch of words may have this many tokens, however small the memory limit is
 # A region is small enough to run if its words have this many tokens in all. That costs as much as a few bounds.
 FEW_TOKENS = 4096
+CONSTRAINED_COST = (
+    4  # it may have this many times more if `Bounds.is_constrained`, which makes a bound that much dearer
+)
 FRANK_WOLFE_STEPS = 40  # for showing that a region is empty, if each head has its own box; more hardly help
 # The boxes' widths lower a bound by the sum of its absolute slopes. The Viterbi passes may raise it by at most this
 # multiple of that sum, and are skipped if even that would not reach the margin that is to be proved.
@@ -77,7 +80,7 @@ def margins_of(
         steps: The most Frank-Wolfe steps, where each head has its own box.
     """
     network, x = bounds.backend.network, batch.stream(-1)  # `x` is the last block's input
-    written = bounds.written(-1, batch.regions, x, batch.attention(-1))
+    written = bounds.written(-1, batch.regions, x, batch.activations.attention[-1], batch.row)
     output = block_output(network.blocks[-1], x, written)
     if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
         least, slopes = threshold_margins(conditions, logits_of(network, output), state)
@@ -102,7 +105,7 @@ def margins_of(
         is_missed_by_some_head(batch[below_goal], steps) if has_box_per_head else is_out_of_reach(batch[below_goal])
     )
     lower[below_goal[is_shown_empty]] = np.inf
-    enumerated = np.flatnonzero(has_few_words(batch) & ~(lower >= goal))
+    enumerated = np.flatnonzero(has_few_words(bounds, batch) & ~(lower >= goal))
     work = 0.0
     for position in np.unique(batch.regions.position[enumerated]):
         rows = enumerated[batch.regions.position[enumerated] == position]
@@ -148,10 +151,11 @@ def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state:
     return conditions.margins(logits, state).where(logits.isfinite().all(1), -torch.inf).cpu().numpy()
 
 
-def has_few_words(batch: PropagatedBatch) -> BoolArray:
+def has_few_words(bounds: Bounds, batch: PropagatedBatch) -> BoolArray:
     """Return whether each region is small enough to be enumerated if its bound is too low."""
     # `batch.words` [region] is the number of words, and `position` is that of their last token.
-    return ((batch.words == 1) | (batch.words * (batch.regions.position + 1) <= FEW_TOKENS)) & ~batch.is_empty
+    most = FEW_TOKENS * (CONSTRAINED_COST if bounds.is_constrained else 1)
+    return ((batch.words == 1) | (batch.words * (batch.regions.position + 1) <= most)) & ~batch.is_empty
 
 
 def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArray]:

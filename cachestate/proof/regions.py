@@ -7,7 +7,8 @@ mark for a fixed token), and its vertices have *stages* (an automaton state, wit
 A *region* is a set of such paths. It fixes the last token and its position, the stages in which a path may be before
 that token, and the letters allowed at earlier positions. For each transformer block it also has a box, and keeps only
 the paths whose attention output at the last position lies in that box. *Fitting* a box shrinks it around those outputs.
-A *split* divides a region in two, by the letter at one position or by bisecting a box.
+A *split* divides a region in two: by bisecting a box, by the letter at one position, or by the edges that a path takes.
+Each block has a *table* of bounds on the keys and values at the edges, and one such bound is an *entry*.
 
 The two children of any split cover their parent, so the choice of splits cannot affect soundness.
 """
@@ -16,30 +17,67 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
 
 
-class AxisSplit(NamedTuple):
+@dataclass(frozen=True)
+class AxisSplit:
     """A split that bisects one block's box along one axis."""
 
     block: int
     axis: int
 
 
-class LetterSplit(NamedTuple):
+@dataclass(frozen=True)
+class LetterSplit:
     """A split whose first child has the paths with one of these letters at a position, and the second the rest."""
 
     position: int
     letters: tuple[int, ...]
 
 
-Split = AxisSplit | LetterSplit
+@dataclass(frozen=True)
+class ArrivalSplit:
+    """A split by the edge on which a path enters the strongly connected component of a stage, such as a sink.
+
+    The first child has the paths that do so by one of these transitions, at this position or an earlier one.
+    """
+
+    stage: int
+    position: int
+    transitions: tuple[int, ...]  # numbered as by `Trellis.transitions`
+
+    def excluded(self, trellis: Trellis, is_first_child: bool) -> BoolArray:
+        """Return which edges [edge] no path of one child takes."""
+        is_first = (trellis.edges.position <= self.position) & np.isin(trellis.transitions(), self.transitions)
+        return trellis.arrivals(self.stage) & (is_first != is_first_child)
+
+
+@dataclass(frozen=True)
+class EntrySplit:
+    """A split by the entry of the last block's table that holds a path's key and value at a position.
+
+    After the first block, each entry has its own edge. The first child has the paths that take one of these.
+    """
+
+    position: int
+    entries: tuple[int, ...]  # numbered from 0 at that position
+
+    def excluded(self, trellis: Trellis, is_first_child: bool) -> BoolArray:
+        """Return which edges [edge] of that table no path of one child takes."""
+        is_first = np.isin(np.arange(len(trellis.edges)) - trellis.edges.before(self.position), self.entries)
+        return (trellis.edges.position == self.position) & (is_first != is_first_child)
+
+
+Split = AxisSplit | LetterSplit | ArrivalSplit | EntrySplit
 Tree = Sequence[Split | None]  # in preorder, with None for a leaf
 
 
@@ -101,6 +139,8 @@ class Regions:
     letter: np.ndarray  # the last token's letter
     stages: BoolArray  # [region, stage] whether a path may be in that stage before the last token
     allowed: BoolArray  # [region, position, letter] whether a path may have that letter there
+    # For each region, a tuple of the arrival and entry splits above it, each with whether it is in the first child.
+    edge_splits: np.ndarray
     fitted_blocks: np.ndarray  # the number of leading blocks whose boxes need no new fitting after the last split
     cuts: BoolArray  # [region, block, axis, low or high] whether that face of the box comes from a bisection
     axes: Tensor  # [region, block, axis, d_model] the box's orthonormal axes
@@ -132,6 +172,7 @@ class Regions:
             letter=letter,
             stages=stages,
             allowed=allowed,
+            edge_splits=np.fromiter(repeat(()), object, len(root)),
             fitted_blocks=np.zeros_like(root),
             cuts=np.zeros((*shape, 2), bool),
             axes=like.new_zeros(*shape, len(like)),
@@ -158,6 +199,17 @@ class Regions:
         joined: Any = ((torch.cat if isinstance(column[0], Tensor) else np.concatenate)(column) for column in columns)
         return Regions(*joined)
 
+    def allowed_edges(self, trellis: Trellis, is_last_block: bool) -> BoolArray:
+        """Return which edges [region, edge] of a block's table the `edge_splits` leave to each region."""
+        allowed, excluded = np.ones((len(self), len(trellis.edges)), bool), dict[Any, BoolArray]()
+        for row in np.flatnonzero(self.edge_splits):
+            for split, is_first_child in self.edge_splits[row]:
+                if is_last_block or isinstance(split, ArrivalSplit):
+                    if (split, is_first_child) not in excluded:  # the regions of a batch share most of their splits
+                        excluded[split, is_first_child] = split.excluded(trellis, is_first_child)
+                    allowed[row] &= ~excluded[split, is_first_child]
+        return allowed
+
     def children(self, forest: Forest) -> Regions:
         """Return the two children of each region. Each region must have fitted boxes, and a split in the forest."""
         children = self[np.repeat(np.arange(len(self)), 2)]
@@ -169,8 +221,12 @@ class Regions:
                 children.allowed[upper, split.position, list(split.letters)] = False
                 children.allowed[lower, split.position] &= ~children.allowed[upper, split.position]
                 children.fitted_blocks[lower : upper + 1], parent[lower : upper + 1] = 0, node
+            elif isinstance(split, ArrivalSplit | EntrySplit):
+                for child in lower, upper:
+                    children.edge_splits[child] += ((split, child == lower),)
+                children.fitted_blocks[lower : upper + 1] = 0
             elif isinstance(split, AxisSplit):
-                axis_splits.append((lower, *split))
+                axis_splits.append((lower, split.block, split.axis))
         lowers, block, axis = np.array(axis_splits, np.int64).reshape(-1, 3).T
         middle = (children.low[lowers, block, axis] + children.high[lowers, block, axis]) / 2
         children.high[lowers, block, axis] = children.low[lowers + 1, block, axis] = middle

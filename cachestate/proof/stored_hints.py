@@ -2,7 +2,8 @@
 
 The proof bounds a transformer's logits on sets of words, by branch and bound. A *certificate* is the proof as a
 file, and its *hints* are the prover's choices, from which the proof can be replayed and checked. A *split* bisects the
-box around a block's attention output along an axis, or divides the words by their letter (symbol index) at a position.
+box around a block's attention output along an axis, or divides the words: by their letter (symbol index) at a position,
+by how they arrive in a set of the automaton's states, or by which of the bounds on a key and value holds for them.
 
 - A *frame* holds the origin and the axes of the coordinates in which one block's keys and values are bounded.
 - A *round* holds one set of such bounds, as their resolution and the trees of splits that refine them (`pieces`). It
@@ -18,17 +19,18 @@ otherwise a 1-based index into that list.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 from cachestate.proof import fields  # strict parsers of JSON values; their last argument names the value in errors
 from cachestate.proof.cases import Case
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints, Round
-from cachestate.proof.regions import AxisSplit, LetterSplit, Split, Tree
+from cachestate.proof.regions import ArrivalSplit, AxisSplit, EntrySplit, LetterSplit, Split, Tree
 from cachestate.proof.tables import FrameHint, Resolution
 
 KEYS = "frames", "splits", "rounds"
+KINDS = {AxisSplit: "axis", LetterSplit: "letters", ArrivalSplit: "arrival", EntrySplit: "entries"}
 
 
 def to_dict(hints: Hints) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def to_dict(hints: Hints) -> dict[str, Any]:
     ]
     return {
         "frames": [{name: part.tolist() for name, part in vars(frame).items()} for frame in hints.frames],
-        "splits": [["axis" if isinstance(split, AxisSplit) else "letters", *split] for split in numbers if split],
+        "splits": [[KINDS[type(split)], *astuple(split)] for split in numbers if split],
         "rounds": rounds,
     }
 
@@ -68,12 +70,24 @@ def _frame(data: Any) -> FrameHint:
 
 
 def _split(data: Any) -> Split:
-    if len(fields.items(data, "a split")) != 3:
-        raise Rejected("a split is not a kind and two indices")
-    block_or_position = fields.index(data[1], "a split's block or position")
-    if fields.one_of(("axis", "letters"), data[0], "a split's kind") == "axis":
-        return AxisSplit(block_or_position, fields.index(data[2], "a split's axis"))
-    return LetterSplit(block_or_position, fields.indices(data[2], "a split's letters"))
+    match fields.items(data, "a split"):
+        case ["axis", block, axis]:
+            return AxisSplit(fields.index(block, "a split's block"), fields.index(axis, "a split's axis"))
+        case ["letters", position, letters]:
+            return LetterSplit(
+                fields.index(position, "a split's position"), fields.indices(letters, "a split's letters")
+            )
+        case ["entries", position, entries]:
+            return EntrySplit(
+                fields.index(position, "a split's position"), fields.indices(entries, "a split's entries")
+            )
+        case ["arrival", stage, position, transitions]:
+            return ArrivalSplit(
+                fields.index(stage, "a split's stage"),
+                fields.index(position, "a split's position"),
+                fields.indices(transitions, "a split's transitions"),
+            )
+    raise Rejected("a split is not a known kind followed by that kind's indices")
 
 
 def _round(data: Any, splits: Sequence[Split | None]) -> Round:

@@ -60,6 +60,7 @@ class Trellis:
     stage: np.ndarray  # [vertex] state + number of states * suffix tokens read
     recent: np.ndarray  # [vertex] its last letters, as digits in base `letters`, with the latest lowest
     first: np.ndarray  # [layer + 1] each layer's first vertex, then the total. Position p leads from layer p to p + 1.
+    component: np.ndarray  # [stage] the number of its state's strongly connected component in the automaton
     letters: int  # the number of letters
     stages: int  # the number of stages
     window: int  # how many recent letters an edge determines, including its own
@@ -86,7 +87,8 @@ class Trellis:
                 raise TooLarge
         edges = Edges(*(np.concatenate(column).astype(np.int64) for column in zip(*layers)))
         stage, recent = np.divmod(np.concatenate(codes), contexts)
-        return Trellis(edges, stage, recent, np.array([*first, len(stage)]), letters, stages, window)
+        component = np.resize(moves.components(), stages)
+        return Trellis(edges, stage, recent, np.array([*first, len(stage)]), component, letters, stages, window)
 
     @property
     def positions(self) -> int:
@@ -96,6 +98,18 @@ class Trellis:
     def with_edges(self, edges: Edges) -> Trellis:
         """Return a trellis with the same vertices and other edges."""
         return replace(self, edges=edges)
+
+    def arrivals(self, stage: int) -> BoolArray:
+        """Return which edges [edge] enter the strongly connected component of that stage.
+
+        A path that has left a component cannot return, so no path has two of these edges.
+        """
+        is_inside = self.component[self.stage] == self.component[stage]
+        return is_inside[self.edges.target] & ~is_inside[self.edges.source]
+
+    def transitions(self) -> np.ndarray:
+        """Return the number [edge] of the automaton's transition that each edge takes, as stage * letters + letter."""
+        return self.stage[self.edges.source] * self.letters + self.edges.letter
 
     def allowed_before(self, edges: Edges) -> BoolArray:
         """Return which letters [edge, position, letter] may precede each edge, given those that its source records."""

@@ -16,7 +16,8 @@ from cachestate.backends.backend import Backend
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.observations import Observations
 from cachestate.proof.hints import Hints
-from cachestate.proof.prover import LEVELS, Prover, ProverResult
+from cachestate.proof.prover import Prover, ProverResult
+from cachestate.proof.prover.levels import ROUNDS
 from cachestate.proof.reasons import LOOSE_BOUND
 from cachestate.tasks.conditions import conditions_of
 from cachestate.tasks.readout import NEAR_TIE
@@ -58,7 +59,7 @@ class BoundsStage:
             are those that the logits give, even if the user sees only "accept" or "reject".
         length: The greatest length to prove.
         empty_margin: The margin of the empty word, which is known to be right.
-        rounds: The most rounds of branch and bound. By default, one for each of the prover's `LEVELS` of effort.
+        rounds: The most rounds of branch and bound. By default, all of the prover's `ROUNDS`.
         executor: A cluster, on which the harder rounds run.
     """
 
@@ -74,7 +75,7 @@ class BoundsStage:
         exact = backend.exact
         assert isinstance(exact, ReferenceBackend)
         self.backend, self.hypothesis, self.empty_margin = backend, hypothesis, empty_margin
-        self.rounds = rounds or len(LEVELS)
+        self.rounds = rounds or ROUNDS
         # The inequalities that the logits must meet in each state, with a margin that rounding cannot close.
         # Past `conditions.length`, some word reaches a state whose label no logits can give.
         self.conditions = conditions_of(exact.task, hypothesis.detailed)

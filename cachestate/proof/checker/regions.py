@@ -28,7 +28,7 @@ from cachestate.proof.fields import Rejected
 from cachestate.proof.frontier import Frontier, PropagatedBatch
 from cachestate.proof.hints import Hints, Round
 from cachestate.proof.margins import FRANK_WOLFE_STEPS, margins_of
-from cachestate.proof.regions import AxisSplit, Forest, Tree
+from cachestate.proof.regions import ArrivalSplit, AxisSplit, Forest, LetterSplit, Tree
 from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.util.arrays import FloatArray
@@ -110,19 +110,20 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
 def _add_trees(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
     """Validate the trees' splits, and add each tree to the forest below its root.
 
-    A split divides a region by the letter at one position, or (`AxisSplit`) bisects a box that encloses one block's
-    attention output. Only the first `blocks` blocks have such boxes.
+    The regions of these trees have a box around the attention output of each of the first `blocks` blocks.
     """
+    trellis = tables.base_trellis
     for split in {split for tree in trees for split in tree if split is not None}:
-        if isinstance(split, AxisSplit):
+        if isinstance(split, AxisSplit):  # it bisects a box
             is_in_range = split.block < blocks and split.axis < len(tables.like)  # `like` has a box's dimension
-        else:
-            is_in_range = (
-                split.position < tables.base_trellis.positions
-                and max(split.letters, default=0) < tables.base_trellis.letters
-            )
+        elif isinstance(split, LetterSplit):
+            is_in_range = split.position < trellis.positions and max(split.letters, default=0) < trellis.letters
+        elif isinstance(split, ArrivalSplit):
+            is_in_range = split.position < trellis.positions and split.stage < trellis.stages
+        else:  # it divides the entries of the last block's table, which is complete only when the cases are bounded
+            is_in_range = split.position < trellis.positions and blocks == len(tables.heads)
         if not is_in_range:
-            raise Rejected("a split names a block, an axis, a position or a letter that is not there")
+            raise Rejected("a split names a block, an axis, a position, a letter or a stage that is not there")
     for root, tree in zip(roots.tolist(), trees):
         forest.add_tree(root, tree)
 

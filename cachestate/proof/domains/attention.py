@@ -73,6 +73,9 @@ class Attention:
     share: Tensor  # [head, row, entry + 1] each entry's share of the attention if entries are drawn with `prob`
     min_weight: Tensor  # [head, row, entry + 1] scaled so that the weights on any path sum to at most 1
     max_weight: Tensor
+    # [row] The ratio of the lower weight bounds to the upper ones if the table's keys were known exactly. It is 1 if
+    # the last token's query and key are known too, and falls to 0 as their bounds widen.
+    certainty: Tensor
 
     @staticmethod
     def of(
@@ -97,7 +100,8 @@ class Attention:
         own_bias = bias[:, torch.arange(len(used)), torch.from_numpy(position)]
         added = torch.cat([bias[:, :, entry_position[:-1]], own_bias[..., None]], 2).masked_fill(~used, -torch.inf)
 
-        score, spread, share = scores(query, table.boxes[:entries], own, added, prob)
+        score, by_query, by_key, share = scores(query, table.boxes[:entries], own, added, prob)
+        spread = by_query + by_key
         high = score + spread
         top = high.amax(2, keepdim=True)
         low, most = score - spread - top, (high - top).clamp_(min=MIN_SCORE).exp_()
@@ -107,13 +111,16 @@ class Attention:
             2, entry_position.expand_as(most), most, "amax"
         )
         total = heaviest.sum(2, keepdim=True)
-        return Attention(table, out, position, usable, own, prob, share, least.div_(total), most.div_(total))
+        by_query[..., -1] = spread[..., -1]  # the own key comes from the last token too
+        with_exact_keys = by_query.mul_(-2).clamp_(min=MIN_SCORE).exp_().mul_(most)
+        certainty = (with_exact_keys.sum((0, 2)) / most.sum((0, 2))).nan_to_num(0, 0, 0)
+        return Attention(table, out, position, usable, own, prob, share, least.div_(total), most.div_(total), certainty)
 
     def __getitem__(self, rows: np.ndarray) -> Attention:
         if np.array_equal(rows, np.arange(len(self.position))):
             return self
         weights = {name: getattr(self, name)[:, rows] for name in ("share", "min_weight", "max_weight")}
-        by_row = {name: getattr(self, name)[rows] for name in ("position", "usable", "own", "prob")}
+        by_row = {name: getattr(self, name)[rows] for name in ("position", "usable", "own", "prob", "certainty")}
         return replace(self, **weights, **by_row)
 
     @cached_property
@@ -125,11 +132,6 @@ class Attention:
     def positions(self) -> int:
         """The number of positions that those entries span."""
         return int(self.table.position[: self.prob.shape[1] - 1].max(initial=0)) + 1
-
-    @cached_property
-    def certainty(self) -> Tensor:
-        """The ratio [row] of the lower weight bounds to the upper ones, which is 1 for exactly known weights."""
-        return (self.min_weight.sum((0, 2)) / self.max_weight.sum((0, 2))).nan_to_num(0, 0, 0)
 
     @cached_property
     def typical_read(self) -> Tensor:

@@ -25,7 +25,8 @@ from cachestate.proof.domains.zonotope import ROUNDING
 class ReachableOutputs:
     """For a batch of zonotopes (*sets*), limits a box's noise symbols to values that some word produces."""
 
-    attention: Attention  # [box] bounds on the attention weights and values of its words
+    attention: Attention  # bounds on the attention weights and values
+    row: np.ndarray  # [box] the row of `attention` that covers its words
     low: Tensor  # [box, axis] the box's lower ends
     high: Tensor
     axes: Tensor  # [box, axis, d_model] orthonormal
@@ -51,7 +52,7 @@ class ReachableOutputs:
         rounding = ROUNDING * (low.abs() + high.abs()).sum(1, keepdim=True)
         centre = (slopes @ (scale * middle)[..., None])[..., 0]
         reach = (slopes.abs() @ (scale * (half - rounding))[..., None])[..., 0]
-        highest = self.attention.highest(torch.cat([-directions, directions], 1), self.box)
+        highest = self.attention.highest(torch.cat([-directions, directions], 1), self.row[self.box])
         gaps = torch.cat([reach - centre, reach + centre], 1) - highest
         below, above = gaps.nan_to_num(0, 0, 0).clamp(min=0).chunk(2, 1)
         return below, above

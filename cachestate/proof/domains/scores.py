@@ -39,8 +39,11 @@ class Boxes:
         return Boxes(*(torch.cat(parts, 1) for parts in zip(*(vars(group).values() for group in groups))))
 
 
-def scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each score's centre and radius, and each entry's share of the attention if the scores are at the centres.
+Scores = tuple[Tensor, Tensor, Tensor, Tensor]  # see `scores`
+
+
+def scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> Scores:
+    """Bound each score by an interval.
 
     Args:
         query: A zonotope for each head and row.
@@ -50,15 +53,14 @@ def scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor
         prob: [row, entry + 1] How likely one of the row's words is to have a key in each entry. It weights the shares.
 
     Returns:
-        Three tensors [head, row, entry + 1].
+        Four tensors [head, row, entry + 1]: the centres, the part of the radii that is due to the queries' widths, the
+        part that is due to the keys' widths, and each entry's share of the attention if the scores are at the centres.
     """
-    score, spread, share = (_by_box if query.constraint else _by_generators)(query, boxes, own, bias, prob)
-    return score, spread + ROUNDING * bias.abs().nan_to_num(posinf=0), share
+    score, by_query, by_key, share = (_by_box if query.constraint else _by_generators)(query, boxes, own, bias, prob)
+    return score, by_query + ROUNDING * bias.abs().nan_to_num(posinf=0), by_key, share
 
 
-def _by_generators(
-    query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _by_generators(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> Scores:
     """Compute `scores` from the query's longest generators, which suits a set of queries with few dimensions.
 
     A query is c + sum(e g) + r, with a centre c, those generators g, noise symbols e and a remainder r. A key is k + s,
@@ -73,12 +75,12 @@ def _by_generators(
     products = _against(torch.cat([query.centre[:, None], leading], 1), boxes.key, own.key)
     score, moved = products[:, :, 0] + bias, products[:, :, 1:]
     share = _shares(score, prob)
-    sizes = (torch.cat([part.key.abs(), part.key_radius], 2) for part in (boxes, own))
-    spread = _against(torch.cat([rest, query.magnitude], 1)[:, None], *sizes)[:, :, 0]
-    return score, spread + (moved - moved @ share[..., None]).abs_().sum(2), share
+    by_rest = _against(rest[:, None], boxes.key.abs(), own.key.abs())[:, :, 0]
+    by_key = _against(query.magnitude[:, None], boxes.key_radius, own.key_radius)[:, :, 0]
+    return score, by_rest + (moved - moved @ share[..., None]).abs_().sum(2), by_key, share
 
 
-def _by_box(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _by_box(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> Scores:
     """Compute `scores` from a box around the query, which suits a zonotope that has a `constraint`.
 
     A constraint rules out most joint values of the noise symbols, so the box can be far smaller than the zonotope.
@@ -93,7 +95,7 @@ def _by_box(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tenso
     keys = torch.cat([boxes.key[:, None].expand(-1, rows, -1, -1), own.key[:, :, None]], 2)
     moved = keys.sub_(share[:, :, None] @ keys).abs_() @ (radius + ROUNDING * size).view(heads, rows, -1, 1)
     radii = (part.key_radius + ROUNDING * (part.key.abs() + part.key_radius) for part in (boxes, own))
-    return score, moved[..., 0] + _against(size[:, None], *radii)[:, :, 0], share
+    return score, moved[..., 0], _against(size[:, None], *radii)[:, :, 0], share
 
 
 def _against(vectors: Tensor, keys: Tensor, own_keys: Tensor) -> Tensor:

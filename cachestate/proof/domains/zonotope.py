@@ -95,7 +95,7 @@ class Zonotope:
     def box_around(self) -> tuple[Tensor, Tensor]:
         """Return `interval`, widened by the slack and one more rounding; the radius is NaN if the set is unbounded."""
         middle, half = self.interval
-        return middle, half + self.slack + ROUNDING * self.magnitude
+        return middle, self._padded(half)
 
     @cached_property
     def magnitude(self) -> Tensor:
@@ -106,7 +106,7 @@ class Zonotope:
     @property
     def outer_radius(self) -> Tensor:
         """The radius [set, dimension] including the slack and one more rounding; NaN if the set is unbounded."""
-        return self.radius + self.slack + ROUNDING * self.magnitude
+        return self._padded(self.radius)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """Return lower and upper bounds [set, dimension], which are infinite where the set is unbounded."""
@@ -258,6 +258,10 @@ class Zonotope:
         ball = factor.masked_fill_(failure[:, None, None] != 0, torch.nan)
         constraint = x.constraint if x.constraint and x.constraint.noise.stop <= kept else None
         return type(self)(x.centre, x.generators[:, :kept], (ball,), x.band, x.slack, constraint)
+
+    def _padded(self, radius: Tensor) -> Tensor:
+        """Add the slack and one more rounding to a radius [set, dimension]."""
+        return radius + self.slack + ROUNDING * self.magnitude
 
     def _length(self, norm: Norm) -> Tensor:
         """Return the length [set, 1] by which a norm would divide the centre."""

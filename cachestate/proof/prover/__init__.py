@@ -33,7 +33,7 @@ from cachestate.proof.batches import affordable_edges, region_work
 from cachestate.proof.cases import Case, cases_of
 from cachestate.proof.count_classes import countable_positions
 from cachestate.proof.hints import Hints, Round
-from cachestate.proof.prover.levels import CONSTRAINED_ABOVE, CONSTRAINED_LEVELS, LEVELS, Level
+from cachestate.proof.prover.levels import CONSTRAINED_ABOVE, CONSTRAINED_LEVELS, LEVELS, ROUNDS, Level
 from cachestate.proof.prover.parallel import is_worth_sharing, share_next_cases
 from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, sample_block_stats, typical_error
 from cachestate.proof.prover.round import CloseCall, RoundSearch
@@ -45,7 +45,7 @@ from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.executors import Executor, SerialExecutor
 
 FAILED_LENGTHS = 2  # once this many lengths have failed in a round, it skips all greater lengths
-FEW_STAGES = 8  # an unproved case with at most this many stages becomes one case for each; see `_by_stages`
+FEW_STAGES = 8  # a case with at most this many stages is divided into one case for each, and any other into groups
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
 
 
@@ -80,7 +80,7 @@ class Prover:
         self.rounds: list[Round] = []  # the hints of the finished rounds
         self.search: RoundSearch | None = None  # the current round; its arrays, such as `lengths`, are by case
 
-    def advance(self, goal: int, budget: Budget, levels: int = len(LEVELS)) -> ProverResult:
+    def advance(self, goal: int, budget: Budget, levels: int = ROUNDS) -> ProverResult:
         """Continue the search until it is finished or the budget ends, and return the results so far.
 
         Args:
@@ -91,7 +91,7 @@ class Prover:
         self.goal = min(self.goal, goal)
         if self.goal >= 1 and budget.work > MIN_REGIONS * region_work(self.backend.network):
             with suppress(OutOfTime), budget.bar("proving", self.goal, "length") as bar:
-                while not budget.is_spent() and self.step(budget, min(levels, len(LEVELS))):
+                while not budget.is_spent() and self.step(budget, min(levels, ROUNDS)):
                     bar.update(len(self.margins()) - bar.n)
         rounds = self.rounds if self.search is None else [*self.rounds, self.search.hints()]
         hints = Hints(tuple(stats.frame for stats in self.stats), tuple(rounds))
@@ -236,11 +236,11 @@ class Prover:
         `is_loose`: one of its latest regions had no finite bound, could not be split further, or had a point in its
         relaxation that violates the conditions.
         """
-        if len(self.rounds) == len(LEVELS):
+        if len(self.rounds) == ROUNDS:
             return {length: self.reasons.get(length, LOOSE_BOUND) for length, cases in self.open.items() if cases}
         if (search := self.search) is None or not self.rounds:
             return {}
-        is_loose = search.has_failed & (search.is_loose | (len(self.rounds) + 1 == len(LEVELS)))
+        is_loose = search.has_failed & (search.is_loose | (len(self.rounds) + 1 == ROUNDS))
         return {length: self.reasons.get(length, LOOSE_BOUND) for length in search.lengths[is_loose].tolist()}
 
 

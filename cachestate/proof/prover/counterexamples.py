@@ -5,7 +5,7 @@ The claim to be proved is that a model gives an automaton's labels. `Conditions`
 is how far the logits are from violating those of the `state` that a word ends in.
 
 A *region* is a set of words that share their last token and its `position`; if that token is a symbol, `letter` is its
-index. The region says which symbols are `allowed` at each earlier position, and in which `stages` a word may be before
+index. The region says which symbols are `present` at each earlier position, and in which `stages` a word may be before
 the last token. A stage is a pair of an automaton state and the number k of tokens read of the fixed suffix that follows
 every word. It is stored as state + k * (the number of states). For each transformer block, a box from `low` to `high`
 along orthonormal `axes` bounds the attention output at the last token.
@@ -64,7 +64,7 @@ def extreme_words(bounds: Bounds, conditions: Conditions, batch: PropagatedBatch
     # Only the word's symbols are free, not the fixed prompt and suffix around it. The last column of `scores`
     # [position, symbol + 1] stands for those fixed tokens, and is dropped.
     free = slice(len(task.tokens.prompt), positions - max(len(task.tokens.suffix) - 1, 0))
-    scores = np.where(regions.allowed[0], scores, -np.inf)[free, :-1]
+    scores = np.where(batch.activations.present[batch.row[0]], scores, -np.inf)[free, :-1]
 
     stages = np.flatnonzero(regions.stages[0])
     ends = ints(stages[:: (len(stages) - 1) // MAX_STAGES + 1] % len(conditions.signs))  # the stages' states

@@ -61,17 +61,33 @@ def margin_shifts(batch: PropagatedBatch, slopes: Tensor) -> FloatArray:
     return shifts
 
 
+def entry_shifts(attention: Attention, direction: Tensor) -> Tensor:
+    """Return how far each entry [region, entry] moves the attention output along `direction` [region, d_model].
+
+    The estimate is that of `first_block_shifts`, with entries in place of letters. An unused entry gets 0.
+    """
+    prob, share = attention.prob[:, :-1], attention.share[..., :-1]
+    position = torch.from_numpy(attention.table.position[: prob.shape[1]]).to(prob.device)
+
+    def at_position(by_entry: Tensor) -> Tensor:
+        """Replace each number [..., entry] by the sum over the entries at its position."""
+        sums = by_entry.new_zeros(*by_entry.shape[:-1], attention.positions).index_add_(-1, position, by_entry)
+        return sums[..., position]
+
+    along = direction @ attention.out.mT  # [head, region, d_head]
+    gaps = along @ attention.boxes.value.mT - (along * attention.typical_read).sum(2, keepdim=True)
+    weight, others = share / prob.clamp(min=1e-300), (1 - at_position(share)).clamp(min=MIN_SHARE)
+    shifts = ((weight * gaps - at_position(share * gaps)) / (others + weight)).sum(0).nan_to_num_(0, 0, 0)
+    return (shifts - at_position(prob * shifts)) * (prob > 0)
+
+
 def _later_block_shifts(attention: Attention, direction: Tensor, present: BoolArray) -> FloatArray:
     """Return the shifts [region, position, letter] along `direction` [region, d_model], in a block after the first.
 
     Each entry moves the read towards its value. The amount by which it does so more than the average entry at its
     position is attributed to the letters that a word must have in order to use that entry.
     """
-    along = direction @ attention.out.mT  # [head, region, d_head]
-    gaps = along @ attention.boxes.value.mT - (along * attention.typical_read).sum(2, keepdim=True)
-    pulls, prob = (attention.share[..., :-1] * gaps).sum(0).nan_to_num_(0, 0, 0), attention.prob[:, :-1]
-    position = torch.from_numpy(attention.table.position[: prob.shape[1]]).to(prob.device)
-    pulls -= prob * pulls.new_zeros(present.shape[:2]).index_add_(1, position, pulls)[:, position]
+    pulls = entry_shifts(attention, direction) * attention.prob[:, :-1]
     assert attention.table.requirements is not None
     by_letter = attention.table.requirements.by_letter(pulls.cpu().numpy(), present)
     return _relative(by_letter * present.sum(2, keepdims=True), present)

@@ -36,11 +36,12 @@ LEVELS = (
 # but up to twenty times fewer are needed. The tolerances above would take millions of pieces, so these start far
 # higher. The table for one more position can cost as much as all before it, so few lengths are searched at once.
 CONSTRAINED_LEVELS = (
-    Level(256, 1.2, 12, 2, 16, 4, constrained=True),
-    Level(8192, 0.6, 24, 4, 16, 1, constrained=True),
-    Level(65_536, 0.2, 28, 5, 16, 1, constrained=True),
-    Level(524_288, 0.05, 32, 6, 16, 1, constrained=True),
+    Level(256, 0.9, 12, 2, 16, 4, constrained=True),
+    Level(8192, 0.45, 24, 4, 16, 1, constrained=True),
+    Level(65_536, 0.15, 28, 5, 16, 1, constrained=True),
+    Level(524_288, 0.04, 32, 6, 16, 1, constrained=True),
 )
+ROUNDS = len(LEVELS)  # `CONSTRAINED_LEVELS` has as many
 # `CONSTRAINED_LEVELS` are used if the median relaxation error of an unsplit edge exceeds this. It was at most 0.25 on
 # six narrow or repaired models, and at least 0.9 on four that `LEVELS` do not prove.
 CONSTRAINED_ABOVE = 0.5

@@ -42,6 +42,9 @@ SAMPLE_MEMORY = 0.25  # share of the memory for the sample's float64 pass; fitti
 FRAME_AXES, FRAME_DECIMALS = 12, 4
 EDGE_POWER = 0.25  # the best window minimises the boxes' width times the number of edges to this power
 SAMPLED_EDGES = 48  # the most edges that are measured, to choose a window or to estimate an error
+# If `resolution.constrained`, the tolerance grows by its first value with every so many splits. A few edges would
+# otherwise take most of the pieces, and an `EntrySplit` can set the loosest of their entries apart.
+DEPTH_PER_TOLERANCE = 8
 LARGE_PIECE = 2  # a piece is *large* if `Refiner.effect` of its keys' and values' radii exceeds this many tolerances
 
 
@@ -148,7 +151,8 @@ class Refiner:
         """Return each piece that should be split, as its node in the trees of splits, with its split."""
         regions, resolution = pieces.batch.regions, self.tables.resolution
         size = self.effect(block, pieces, pieces.key.interval[1], pieces.value.interval[1])
-        is_loose = ~(self.error(block, pieces) < self.tolerance) & (regions.depth < self.depth)
+        tolerance = self.tolerance * (1 + resolution.constrained * regions.depth / DEPTH_PER_TOLERANCE)
+        is_loose = ~(self.error(block, pieces) < tolerance) & (regions.depth < self.depth)
         is_large = (size > LARGE_PIECE * self.tolerance) & (regions.depth < resolution.cell_depth)
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):

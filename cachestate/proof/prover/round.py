@@ -151,14 +151,14 @@ class RoundSearch:
         # probed region with few words, all are run; of any other, only those that go furthest down that gradient.
         still_open, open_margins = batch[rows], margins[rows]
         is_wrong = has_violating_point(bounds, conditions, still_open, state[rows], open_margins)
-        is_few, probed, work = has_few_words(still_open), [], margins.work
+        is_few, probed, work = has_few_words(bounds, still_open), [], margins.work
         order = np.lexsort((margins.least[rows], ~is_few))
         for index in order[(is_wrong | is_few)[order]][:PROBED].tolist():
             region, slopes = still_open[index : index + 1], margins.slopes[rows[index]]
             words = words_of(bounds, region)[1] if is_few[index] else extreme_words(bounds, conditions, region, slopes)
             probed += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
-        # A split bisects a box or divides the words by a symbol. `factor` weights the first kind, and `needs_letters`
+        # Most splits bisect a box or divide the words by a symbol. `factor` weights the first kind, and `needs_letters`
         # favours the second. `error` is what a bound loses by relaxing nonlinearities.
         if self.tables.resolution.by_head:  # each head has its own box, and bisection also rules out words
             factor, needs_letters, gradient = splitting.HEAD_BISECTION, is_wrong, None

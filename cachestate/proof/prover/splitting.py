@@ -2,9 +2,9 @@
 
 A *region* is a set of words of one length. For each transformer block it has a *box*, an interval along each of some
 orthonormal axes, that holds the attention output at the last token. An axis split bisects a box, and a letter split
-divides the words by their letter (symbol) at one position. The boxes are propagated as zonotopes. The *error* of
-linearising norms and activations grows with the square of the boxes' widths, so a split's *gain* estimates how much it
-narrows the widths that cause most error.
+divides the words by their letter (symbol) at one position. `edge_splits.py` explains two further kinds, by *arrival*
+and by *entry*. The boxes are propagated as zonotopes. The *error* of linearising norms and activations grows with the
+square of the boxes' widths, so a split's *gain* estimates how much it narrows the widths that cause most error.
 
 Regions are split for two purposes. One is to prove the *conditions*, the inequalities that a label demands of the
 logits. The other is to fill a block's *table* of bounds on the keys and values at each position. A region's *margin* is
@@ -22,6 +22,7 @@ from torch import Tensor
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
+from cachestate.proof.prover import edge_splits
 from cachestate.proof.prover.influence import first_block_shifts, margin_shifts
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split
 from cachestate.util.arrays import BoolArray, FloatArray
@@ -34,6 +35,10 @@ SMALL_GAIN = 0.15
 # This replaces all three if each neuron's input is bounded by maximising over the region's words, and not only over its
 # boxes (`is_constrained`). That makes full use of every letter split.
 CONSTRAINED_FACTOR = 5
+# The factor on the gain of an entry split, which also rules out letters. It is used only if `is_constrained`; on other
+# models it saved no regions.
+ENTRY_FACTOR = 20
+ARRIVAL_SHARE = 1 / 3  # a region is split by arrival if the later blocks' boxes cause over this share of its error
 # The weight of a letter's effect on the margin, beside that on the error: usually, and where letters are needed.
 MARGIN_WEIGHT, NEEDED_MARGIN_WEIGHT = 0.3, 3
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
@@ -88,13 +93,34 @@ def choose(
     has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0) & (bounds.heads[0].groups == 1)
     factor = np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
     letter_gain *= CONSTRAINED_FACTOR if bounds.is_constrained else factor
+    # Edges are split only to prove conditions, and only with a table of a later block.
+    has_table = slopes is not None and half.shape[1] > 1
+    by_edges = _edge_splits(bounds, batch, effects, np.maximum(letter_gain, axis_gain)) if has_table else {}
 
     def split(row: int) -> Split | None:
+        if row in by_edges:
+            return by_edges[row]
         if letter_gain[row] >= axis_gain[row]:
             return LetterSplit(int(position[row]), tuple(np.flatnonzero(sides[row]).tolist()))
         return AxisSplit(int(block[row]), int(axis[row])) if axis_gain[row] > 0 else None
 
     return [*map(split, range(len(batch)))]
+
+
+def _edge_splits(bounds: Bounds, batch: PropagatedBatch, effects: Tensor, other_gain: FloatArray) -> dict[int, Split]:
+    """Return, by row, a split of the edges for each region where it should do better than one with `other_gain`.
+
+    `effects` [region, block, axis] is the result of `_effects`.
+    """
+    regions, splits = batch.regions, dict[int, Split]()
+    if bounds.is_constrained:
+        every, (effect, axis) = np.arange(len(batch)), effects[:, -1].max(1)
+        by_entry, moved = edge_splits.by_entry(batch, regions.axes[every, -1, axis])
+        width = (regions.high - regions.low)[every, -1, axis].clamp(min=1e-300)
+        gain = ENTRY_FACTOR * (effect / 2 * (bounds.to_device(moved) / width).clamp(max=1)).cpu().numpy()
+        splits |= {row: by_entry[row] for row in np.flatnonzero(gain > other_gain).tolist()}
+    rows = (effects[:, 1:].sum((1, 2)) > ARRIVAL_SHARE * effects.sum((1, 2))).nonzero()[:, 0].cpu().numpy()
+    return splits | {row: split for row, split in zip(rows.tolist(), edge_splits.by_arrival(batch[rows])) if split}
 
 
 def _letter_splits(moved: FloatArray, present: BoolArray) -> tuple[np.ndarray, FloatArray, BoolArray]:
@@ -150,8 +176,8 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
         entering = (lengths + error * error_elasticity).nan_to_num(0, 0, 0)
         entering_size = (total(lengths) + error).nan_to_num(0, 0, 0) + 1e-300
 
-        # `certainty` is 1 if the attention weights are known exactly, and falls to 0 as their bounds widen. To the
-        # extent that they are uncertain, this block's box is wide because the queries, and so the block's input, are.
+        # `certainty` is 1 if the queries' widths add nothing to the bounds on the attention weights, and falls to 0 as
+        # they add more. To that extent, this block's box is wide because the block's input is.
         uncertainty = (1 - activations.attention[block].certainty[row, None, None]) ** 2 * (block > 0)
         box = in_block(block, half[:, block])
         by_queries = uncertainty * total(box) * entering / entering_size
