@@ -148,12 +148,10 @@ class Bounds:
             regions.axes[free, block] = attention[free].axes(self.heads[block].groups)
             regions.low[free, block] = regions.high[free, block] = torch.nan
         if len(stale := np.flatnonzero(is_stale)):
-            axes = regions.axes[stale, block]
-            # `highest` gives an upper bound on the attention output along each direction.
-            upper, lower = attention[stale].highest(torch.cat([axes, -axes], 1)).chunk(2, 1)
-            regions.low[stale, block] = regions.low[stale, block].fmax(-lower)
+            lower, upper = attention.extent(regions.axes[stale, block], stale)
+            regions.low[stale, block] = regions.low[stale, block].fmax(lower)
             regions.high[stale, block] = regions.high[stale, block].fmin(upper)
-            regions.span[stale, block] = torch.stack([-lower, upper], 2)  # the box as it would be without bisections
+            regions.span[stale, block] = torch.stack([lower, upper], 2)  # the box as it would be without bisections
 
     def written(self, block: int, regions: Regions, x: Zonotope, attention: Attention, row: np.ndarray) -> Zonotope:
         """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`.
@@ -166,8 +164,9 @@ class Bounds:
         box = Zonotope.box(low, high, axes)
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
         if self.is_constrained:
-            noise, every = slice(x.generators.shape[1], box.generators.shape[1]), np.arange(len(regions))
-            box = replace(box, constraint=ReachableOutputs(attention, row, low, high, axes, is_cut, noise, every))
+            noise, is_used = slice(x.generators.shape[1], box.generators.shape[1]), np.ones(len(row), bool)
+            reachable = ReachableOutputs(attention, row, low, high, axes, is_cut, noise, is_used, np.arange(len(row)))
+            box = replace(box, constraint=reachable)
         return self.heads[block].to_residual(box, self.tables[block].boxes)
 
     def output(self, block: int, regions: Regions, x: Zonotope, attention: Attention, row: np.ndarray) -> Zonotope:

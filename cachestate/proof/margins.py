@@ -16,7 +16,6 @@ labels. *Work* is a cost, in units of about one multiplication.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 import torch
@@ -28,6 +27,7 @@ from cachestate.models.network import Network
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.layers import block_output, logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
+from cachestate.proof.domains.reachable import ReachableOutputs
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
 from cachestate.proof.tightening import is_missed_by_some_head, is_out_of_reach, path_gain
@@ -45,6 +45,8 @@ FRANK_WOLFE_STEPS = 40  # for showing that a region is empty, if each head has i
 # The boxes' widths lower a bound by the sum of its absolute slopes. The Viterbi passes may raise it by at most this
 # multiple of that sum, and are skipped if even that would not reach the margin that is to be proved.
 MAX_GAIN = 3
+# A constraint hardly ever proves a region whose last box has a half-diagonal of over this share of the stream's length.
+MAX_CONSTRAINED_WIDTH = 0.8
 
 
 @dataclass(frozen=True)
@@ -81,22 +83,16 @@ def margins_of(
     """
     network, x = bounds.backend.network, batch.stream(-1)  # `x` is the last block's input
     written = bounds.written(-1, batch.regions, x, batch.activations.attention[-1], batch.row)
-    output = block_output(network.blocks[-1], x, written)
     if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
+        output = block_output(network.blocks[-1], x, written)
         least, slopes = threshold_margins(conditions, logits_of(network, output), state)
         error, slopes = (
             slopes[:, written.generators.shape[1] :].abs().sum(1),
             box_slopes(bounds, batch, slopes[..., None])[..., 0],
         )
     else:
-        # The normalisation before the MLP is handled in two ways. Dividing the MLP's input by its length is tighter if
-        # the MLP adds little to the residual stream. Multiplying all else by that length is tighter if it adds much.
-        ways = [logits_times_length(network, output)]
-        if network.blocks[-1].gate is None:
-            # A `constraint` limits the noise symbols to values that words reach. It gains too little here for its cost.
-            ways.append(scaled_logits(network, x, replace(written, constraint=None)))
-        forms = [_Forms.of(bounds, batch, forms_of(conditions, logits, state), length) for logits, length in ways]
-        least, slopes, error = _tightened(batch, reduce(_Forms.or_better, forms), bounds.to_device(goal)[:, None])
+        output, forms = _linear_bounds(bounds, conditions, batch, state, written, bounds.to_device(goal)[:, None])
+        least, slopes, error = _tightened(batch, forms, bounds.to_device(goal)[:, None])
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     below_goal = np.flatnonzero(~(lower >= goal))
     has_box_per_head = bounds.heads[0].groups > 1  # `groups` is the number of boxes in that block
@@ -206,11 +202,46 @@ class _Forms:
         slopes = box_slopes(bounds, batch, forms.generators)
         return _Forms(forms.bounds()[0], slopes, forms.radius - slopes.abs().sum((1, 2)), length.bounds()[1])
 
-    def or_better(self, other: _Forms) -> _Forms:
-        """Return for each region the bounds with the higher lowest value."""
-        ours, theirs = ((one.least / one.divisor).nan_to_num(-torch.inf).amin(1) for one in (self, other))
+    @property
+    def lowest(self) -> Tensor:
+        """The lowest bound [region] on any form, which is very low if some form has none."""
+        return (self.least / self.divisor).nan_to_num(-torch.inf).amin(1)
+
+    def where(self, is_kept: Tensor, other: _Forms) -> _Forms:
+        """Return these bounds for the regions that are marked in `is_kept`, and those of `other` for the rest."""
         pairs = zip(vars(self).values(), vars(other).values())
-        return _Forms(*(a.where((ours > theirs).view(-1, *[1] * (a.dim() - 1)), b) for a, b in pairs))
+        return _Forms(*(ours.where(is_kept.view(-1, *[1] * (ours.dim() - 1)), theirs) for ours, theirs in pairs))
+
+
+def _linear_bounds(
+    bounds: Bounds, conditions: Conditions, batch: PropagatedBatch, state: np.ndarray, written: Zonotope, goal: Tensor
+) -> tuple[Zonotope, _Forms]:
+    """Return the last block's output and the bounds on the forms, given what its attention adds to the stream.
+
+    The normalisation before the MLP is handled in two ways, and each region gets the better. Multiplying all else by
+    the length of the MLP's input is tighter if the MLP adds much to the residual stream. Dividing that input by its
+    length is tighter if it adds little, and only that way gains from the `constraint` of `written`.
+    """
+    network, x = bounds.backend.network, batch.stream(-1)
+
+    def forms(logits: Zonotope, length: Zonotope) -> _Forms:
+        return _Forms.of(bounds, batch, forms_of(conditions, logits, state), length)
+
+    if network.blocks[-1].gate is not None:  # multiplying needs an MLP without a gate
+        output = block_output(network.blocks[-1], x, written)
+        return output, forms(*logits_times_length(network, output))
+    multiplied = forms(*scaled_logits(network, x, replace(written, constraint=None)))
+    is_needed = torch.ones(len(batch), dtype=torch.bool, device=goal.device)
+    if isinstance(constraint := written.constraint, ReachableOutputs):
+        # The constraint is slow, so it is left out where the first way is enough, and where it is unlikely to help.
+        is_needed = ~(multiplied.least >= goal * multiplied.divisor).all(1)
+        half_diagonal = (constraint.high - constraint.low).norm(dim=1) / 2
+        is_narrow = half_diagonal < MAX_CONSTRAINED_WIDTH * (x.centre + written.centre).norm(dim=1)
+        written = replace(written, constraint=replace(constraint, is_used=(is_needed & is_narrow).cpu().numpy()))
+    output = block_output(network.blocks[-1], x, written)
+    divided = forms(*logits_times_length(network, output))
+    # Where it was not needed, the second way is ignored, since a checker with a higher goal would bound it otherwise.
+    return output, divided.where(is_needed & (divided.lowest > multiplied.lowest), multiplied)
 
 
 def _tightened(batch: PropagatedBatch, forms: _Forms, goal: Tensor) -> tuple[Tensor, Tensor, Tensor]:

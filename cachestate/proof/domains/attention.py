@@ -173,17 +173,20 @@ class Attention:
         axes = eigenvectors.movedim(1, 3).diag_embed(0, 1, 3).reshape(covariance.shape)
         return axes * torch.where(axes @ generic < 0, -1, 1)[..., None]
 
-    def highest(self, directions: Tensor, rows: np.ndarray | None = None) -> Tensor:
-        """Return an upper bound [row, direction] on the attention output along `directions` [row, direction, d_model].
+    def extent(self, directions: Tensor, rows: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """Bound the attention output along `directions` [row, direction, d_model], from below and from above.
 
-        If `rows` is given, it has the row for each set of directions. The output projection's bias is left out. NaN
-        means that there is no bound.
+        If `rows` is given, it has the row for each set of directions. The bounds [row, direction] leave out the output
+        projection's bias. NaN means that there is no bound.
         """
-        missing = -directions.shape[1] % LANES
+        count, missing = directions.shape[1], -directions.shape[1] % LANES
         grouped = (F.pad(directions, (0, 0, 0, missing)) if missing else directions).unflatten(1, (-1, LANES))
-        rows, jobs = (np.arange(len(grouped)) if rows is None else rows).repeat(grouped.shape[1]), grouped.flatten(0, 1)
+        # Each job is followed by its opposite, with which it shares half of the work.
+        jobs = torch.stack([grouped, -grouped], 2).flatten(0, 2)
+        rows = (np.arange(len(grouped)) if rows is None else rows).repeat(2 * grouped.shape[1])
         bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in self.chunks(len(jobs))])
-        return bounds.view(len(directions), -1)[:, : directions.shape[1]]
+        upper, opposite = bounds.view(len(directions), -1, 2, LANES).unbind(2)
+        return -opposite.flatten(1)[:, :count], upper.flatten(1)[:, :count]
 
     def chunks(self, jobs: int) -> list[slice]:
         """Split that many jobs into chunks whose terms fit in `TERM_FLOATS`."""

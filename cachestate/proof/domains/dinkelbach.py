@@ -86,7 +86,12 @@ class Reads:
         given = self.min_weight, self.max_weight, self.boxes, self.own, self.along, guess, pad, is_bounded
         levels, terms = np.empty(pad.shape), empty(len(paths.rows), entries)
         lists = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
-        scratch = *lists, empty(self.boxes.shape[2] + 1), empty(entries), *empty(2, len(paths.trellis.stage) + 1)
+        scratch = (
+            *lists,
+            empty(self.boxes.shape[2] + 1),
+            empty(len(pad), 2, entries),
+            *empty(2, len(paths.trellis.stage) + 1),
+        )
         arrays: list[np.ndarray] = [*(part.contiguous().numpy() for part in given), *scratch, levels, terms]
         _levels(paths.arrays, self.is_used, *arrays)
         return torch.from_numpy(levels), torch.from_numpy(terms)
@@ -107,7 +112,7 @@ def _levels(
     edges: np.ndarray,
     entries: np.ndarray,
     directions: FloatArray,
-    values: FloatArray,
+    both_values: FloatArray,
     best: FloatArray,
     total: FloatArray,
     levels: FloatArray,
@@ -116,17 +121,20 @@ def _levels(
     """Fill in `levels` and `terms`, the results of `Reads.levels`. `Reads` describes the inputs.
 
     The six arrays before those two are scratch space. `edges` and `entries` list the ones that the current row uses.
-    `directions` [2 d_head + 1, lane] holds one head's directions, their absolute values and its initial levels, and
-    `values` [entry + 1, lane] its v. `best` and `total` are for `_best_path`. `load` and `store` read and write all
-    lanes at one index of an array [index, lane], and `broadcast` puts one number in every lane.
+    `directions` [2 d_head + 1, lane] holds one head's directions, their absolute values and its initial levels.
+    `both_values` [head, 2, entry + 1, lane] holds v for a job's directions and for their opposites, which the next job
+    often has. `best` and `total` are for `_best_path`. `load` and `store` read and write all lanes at one index of an
+    array [index, lane], and `broadcast` puts one number in every lane.
     """
     # Each edge's vertices and entry, a mask [row, edge], each job's row, and its range [job, 2] of end vertices.
     source, target, entry, usable, rows, last = paths
-    own_entry, edge_count, entry_count, zero = len(values) - 1, 0, 0, broadcast(0.0)
-    d_head = boxes.shape[2] // 2
+    own_entry, edge_count, entry_count, zero = terms.shape[1] - 1, 0, 0, broadcast(0.0)
+    d_head, is_opposite = boxes.shape[2] // 2, False
     for job in range(len(rows)):
         row, job_terms = rows[job], terms[job]
-        if not job or row != rows[job - 1]:
+        has_same_row = job > 0 and row == rows[job - 1]
+        is_opposite = has_same_row and not is_opposite and _are_opposite(along[job], along[job - 1])
+        if not has_same_row:
             # `list_marked` writes the indices at which a mask is set, and returns their number.
             edge_count, entry_count = list_marked(usable[row], edges), list_marked(is_used[row], entries)
             entries[entry_count] = own_entry
@@ -140,13 +148,15 @@ def _levels(
                     directions[d_head + axis, lane] = abs(along[job, lane, head, axis])
             for axis in range(d_head):
                 start = start + broadcast(guess[head, row, axis]) * load(directions, axis)
-            for index in range(entry_count + 1):
+            values, opposite_values = both_values[head, int(is_opposite)], both_values[head, 1]
+            for index in range(0 if is_opposite else entry_count + 1):
                 centre, radius = zero, zero
                 box = boxes[head, entries[index]] if index < entry_count else own[head, row]
                 for axis in range(d_head):
                     centre = centre + broadcast(box[axis]) * load(directions, axis)
                     radius = radius + broadcast(box[np.uint64(d_head + axis)]) * load(directions, d_head + axis)
                 store(values, entries[index], centre + radius)
+                store(opposite_values, entries[index], radius - centre)
             store(directions, 2 * d_head, start)
             store(level, job, start)
 
@@ -169,6 +179,15 @@ def _levels(
                 gap = load(values, at) - load(level, job)
                 weight = if_greater(gap, zero, broadcast(high[at]), broadcast(low[at]))
                 store(job_terms, at, load(job_terms, at) + weight * gap)
+
+
+@inner
+def _are_opposite(left: FloatArray, right: FloatArray) -> bool:
+    """Return whether one array is exactly the negative of the other."""
+    distance = 0.0
+    for index in range(left.size):
+        distance += abs(left.flat[index] + right.flat[index])
+    return distance == 0
 
 
 @inner

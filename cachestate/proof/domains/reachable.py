@@ -6,7 +6,7 @@ the range of a linear function over the box is several times its range over the 
 grows with the square of that range.
 
 As in CROWN (Zhang et al. 2018), each linear function of the noise is therefore traced back to a direction in the
-attention output, and is maximised there. `Attention.highest` does that with Viterbi passes over the words.
+attention output, and is maximised there. `Attention.extent` does that with Viterbi passes over the words.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from cachestate.proof.domains.attention import Attention
 from cachestate.proof.domains.zonotope import ROUNDING
+from cachestate.util.arrays import BoolArray
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class ReachableOutputs:
     axes: Tensor  # [box, axis, d_model] orthonormal
     is_cut: Tensor  # [box, axis] whether branch and bound bisected the box along it, leaving some words outside
     noise: slice  # the noise symbols of the axes
+    is_used: BoolArray  # [box] whether to constrain it at all; that takes most of a bound's time
     box: np.ndarray  # [set] which box each zonotope of the batch derives from
 
     def __getitem__(self, sets: np.ndarray) -> ReachableOutputs:
@@ -52,7 +54,10 @@ class ReachableOutputs:
         rounding = ROUNDING * (low.abs() + high.abs()).sum(1, keepdim=True)
         centre = (slopes @ (scale * middle)[..., None])[..., 0]
         reach = (slopes.abs() @ (scale * (half - rounding))[..., None])[..., 0]
-        highest = self.attention.highest(torch.cat([-directions, directions], 1), self.row[self.box])
-        gaps = torch.cat([reach - centre, reach + centre], 1) - highest
-        below, above = gaps.nan_to_num(0, 0, 0).clamp(min=0).chunk(2, 1)
+        lower, upper = torch.full([2, *centre.shape], torch.nan).to(centre)
+        if len(sets := np.flatnonzero(self.is_used[self.box])):
+            lower[sets], upper[sets] = self.attention.extent(directions[sets], self.row[self.box[sets]])
+        below, above = (
+            gap.nan_to_num(0, 0, 0).clamp(min=0) for gap in (lower - centre + reach, centre + reach - upper)
+        )
         return below, above

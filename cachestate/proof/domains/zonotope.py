@@ -214,7 +214,7 @@ class Zonotope:
 
     def fraction(self, norm: Norm) -> tuple[Self, Self]:
         """Return the numerator [set, dimension] and the divisor [set, 1] of a norm, before its scale and shift."""
-        x, _, length, _ = self._polar(norm)
+        x, _, length, _, _ = self._polar(norm)
         return x, length
 
     def normalised(self, norm: Norm) -> Self:
@@ -225,10 +225,10 @@ class Zonotope:
         """
         if norm.kind is None:  # the model has no norm here
             return self
-        x, across, length, cosine = self._polar(norm)  # `across` is s times sqrt(d), and `cosine` the least t / n
+        # `across` is s times sqrt(d), n lies between `low` and `high`, and `cosine` is the least t / n.
+        x, across, length, (low, high), cosine = self._polar(norm)
         middle = x._length(norm)
         # 1 / n has a useful bound only if the least n is well above 0.
-        low, high = torch.sub(*length.interval), torch.add(*length.interval)
         low = low.where(low - length.slack > MIN_LENGTH * middle, torch.nan)
         inverse, unit = length._reciprocal(low, high), x.centre / middle
         s, s_balls = across.generators[..., :-1], [ball[..., :-1] for ball in across.balls]
@@ -267,7 +267,7 @@ class Zonotope:
         """Return the length [set, 1] by which a norm would divide the centre."""
         return (self.centre.square().mean(1, keepdim=True) + norm.eps).sqrt()
 
-    def _polar(self, norm: Norm) -> tuple[Self, Self, Self, Tensor]:
+    def _polar(self, norm: Norm) -> tuple[Self, Self, Self, tuple[Tensor, Tensor], Tensor]:
         """Decompose the input of a norm into components along and across its centre.
 
         A norm divides by the length n of y = (x, sqrt(d eps)) / sqrt(d), where d is the width, and x is centred first
@@ -276,7 +276,7 @@ class Zonotope:
         so it is largest at the least t and the largest |s|. The cosine t / n is least there too.
 
         Returns:
-            The sets x, sqrt(d) s [set, dimension + 1] and n [set, 1], and the least t / n.
+            The sets x, sqrt(d) s [set, dimension + 1] and n [set, 1], the bounds on n, and the least t / n.
         """
         x = self._without_band()
         if norm.kind is not None and norm.kind.startswith("LN"):  # a layer norm, and not an RMS norm
@@ -291,11 +291,11 @@ class Zonotope:
         rows = [F.pad(generators, (0, 1)).addcmul_(t, direction, value=-root) for generators, t in pairs]
         across = type(self)(0 * direction[:, 0], rows[0], tuple(rows[1:]), 0 * direction[:, 0], 0 * direction[:, 0])
 
-        least = torch.sub(*along.interval)
+        least, most = torch.sub(*along.interval), torch.add(*along.interval)
         farthest = (least**2 + (across._longest() / root) ** 2).sqrt()
         excess = farthest - least
         length = replace(along, centre=middle + excess / 2)._with_noise((excess / 2)[:, None])
-        return x, across, length, least / farthest
+        return x, across, length, (least, most + excess), least / farthest
 
     def _longest(self) -> Tensor:
         """Return a bound [set, 1] on the Euclidean distance from the centre, for a set without a band.
