@@ -8,6 +8,7 @@ ODD_VALUES = [
     math.inf, -math.inf,
     "", "0", "1", "dead", "0,1", "1,0", "axis", "letters", "support", "argmax", "cascade", "bounds", "enumeration",
     "\ud800", [], [0], [[0], [1]], [None], ["letters", 1, [0]], ["axis", 0, 0], ["axis", [0]], [[[1.0]]], {}, {"0": 0},
+    "arrival", "entries", ["arrival", 3, 2, [3]], ["entries", 1, [0]],
 ]  # fmt: skip
 HINTS = [("frames",), ("splits",), ("rounds",)]
 

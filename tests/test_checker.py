@@ -146,13 +146,15 @@ def test_bounds_do_not_outlive_the_models_own_rounding(monkeypatch):
 
 
 @pytest.mark.parametrize("place", [[[0], [1]], [0], 0.0, True, "0", None, -1, 99])
-@pytest.mark.parametrize(("kind", "rest"), [("letters", [0]), ("axis", 0)])
+@pytest.mark.parametrize(
+    ("kind", "rest"), [("letters", [[0]]), ("axis", [0]), ("arrival", [1, [0]]), ("entries", [[0]])]
+)
 def test_a_split_must_name_a_place_that_is_there(kind, rest, place):
     model = one_block(lambda weights: weights["unembed.b_U"].__setitem__(0, 100))
     certificate = upgraded(model, always("u", model, 3, "bounds"))
     certificate["rounds"][0]["cases"][-1]["tree"] = [1, 0, 0]
-    assert cs.check(model, certificate | {"splits": [[kind, 0, rest]]}).ok
-    assert not cs.check(model, certificate | {"splits": [[kind, place, rest]]}).ok
+    assert cs.check(model, certificate | {"splits": [[kind, 0, *rest]]}).ok
+    assert not cs.check(model, certificate | {"splits": [[kind, place, *rest]]}).ok
 
 
 @pytest.mark.parametrize("method", ["cascade", "bounds", "enumeration"])

@@ -27,7 +27,8 @@ from cachestate.proof.domains.viterbi import Paths
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import LEVELS, Prover
 from cachestate.proof.prover.refinement import Refiner, sample_block_stats
-from cachestate.proof.regions import LetterSplit
+from cachestate.proof.regions import ArrivalSplit, EntrySplit, Forest, LetterSplit
+from cachestate.proof.requirements import Requirements
 from cachestate.proof.tables import Resolution, Tables
 from cachestate.proof.tightening import is_missed_by_some_head, is_out_of_reach, shortfalls
 from cachestate.proof.trellis import Trellis
@@ -175,6 +176,55 @@ def test_no_splits_of_the_tables_hide_a_word(seed, counted):
     written = written_by_heads(backend.network, torch.from_numpy(edges.token[paths]))
     along = (regions.axes @ written[..., None])[..., 0]
     assert ((regions.low <= along) & (along <= regions.high)).all()
+
+
+def random_edge_split(rng, tables, region):
+    position, edges = int(rng.integers(region.position[0])), tables.tables[-1].trellis.edges
+    if rng.random() < 0.5:
+        return EntrySplit(position, tuple(np.flatnonzero(rng.random(np.sum(edges.position == position)) < 0.5)))
+    transitions = np.flatnonzero(rng.random(tables.trellis.stages * tables.trellis.letters) < 0.7)
+    return ArrivalSplit(int(rng.integers(4)), position, tuple(transitions))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@evaluating()
+def test_no_splits_by_arrival_or_by_entry_hide_a_word(device):
+    """Each word is on the paths of some leaf, and inside its boxes. The leaves hold far fewer words than the root."""
+    moves, shares = Moves(ints([[1, 2], [3, 2], [1, 3], [3, 3]]), 0, np.ones(4, bool)), []
+    for seed in range(12):
+        model, options, _, _ = with_a_planted_flaw(seed, 2 + seed % 2)
+        backend, rng = backend_for(model, **options, device=device), np.random.default_rng(seed)
+        stats, positions = sample_block_stats(backend, moves, 6), backend.task.encoding.token_count(6)
+        resolution = Resolution(6, 1 + seed % 2, 3, constrained=seed % 3 == 0)
+        tables = Tables(backend, moves, resolution, [own.frame for own in stats])
+        tables.extend(positions, Budget(), Refiner(tables, stats, 0.02, 4))
+        trellis, paths = tables.base_trellis, np.array(paths_of(tables.base_trellis, positions))
+        paths = paths[paths[:, -1] == np.bincount(paths[:, -1]).argmax()]
+        forest, blocks = Forest(), len(backend.network.blocks)
+        batch = tables.bounds.propagate(tables.regions_of(trellis, paths[:1, -1], blocks, forest.add_roots(1)))
+        for _ in range(4):
+            for row, node in enumerate(batch.regions.node):
+                forest.split(node, random_edge_split(rng, tables, batch.regions[row : row + 1]))
+            batch = tables.bounds.propagate(batch.regions.children(forest))
+            batch = batch[np.flatnonzero(~batch.is_empty)]
+        written = written_by_heads(backend.network, torch.from_numpy(trellis.edges.token[paths]).to(device))
+        along = torch.einsum("rbad,wbd->wrba", batch.regions.axes, written)
+        is_outside = ((along < batch.regions.low) | (along > batch.regions.high)).flatten(2).any(2).cpu().numpy()
+        is_on_paths = batch.attention(0).usable[:, paths[:, :-1]].all(2).T  # [word, leaf]
+        assert (is_on_paths & ~is_outside).any(1).all(), seed
+        shares.append(is_on_paths.mean())
+    assert np.mean(shares) < 0.6, shares
+
+
+def test_the_requirements_of_entries_rule_out_just_the_letters_that_all_at_one_position_forbid():
+    rng = np.random.default_rng(0)
+    allowed, position, usable = rng.random((12, 4, 3)) < 0.6, np.arange(12) // 3, rng.random((20, 12)) < 0.5
+    allowed[..., 0] |= ~allowed.any(2)
+    found = Requirements.of(allowed).ruled_out(usable, position, 3)
+    for row, is_usable in zip(found, usable):
+        groups = [allowed[is_usable & (position == at)] for at in set(position[is_usable])]
+        assert (row == np.any([~group.any(0) for group in groups], 0)).all()
+    assert found.any() and not found.all()
 
 
 def last_reads(network, tokens):
@@ -330,6 +380,8 @@ def test_the_choice_of_a_window_looks_at_the_clock():
 def proved(seed, blocks, device="cpu"):
     """The model, each length's true margin, what the prover found, and a certificate for the first lengths."""
     model, options, automaton, margins = with_a_planted_flaw(seed, blocks)
+    if blocks > 1 and seed % 2:  # the same labels, with a last state that a word enters by either of two transitions
+        automaton = cs.Automaton("01", [[1, 2], [3, 2], [1, 3], [3, 3]], 4 * automaton.labels)
     backend = backend_for(model, **options, device=device)
     with evaluating():
         found = Prover(backend, conditions_of(backend.task, automaton), len(margins)).advance(
@@ -389,6 +441,18 @@ def test_nor_is_it_with_ranges_that_are_bounded_over_the_words(blocks, seeds, de
     assert any(one["constrained"] for seed in range(3) for one in proved(seed, blocks, device)[-1].get("rounds", []))
     outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
     assert outcomes["proved"] >= 2 and outcomes["refuted"] >= 1 and outcomes["open"] <= seeds // 4, outcomes
+
+
+def test_the_prover_splits_by_arrival_and_by_entry_and_the_checker_follows(monkeypatch):
+    monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)
+    monkeypatch.setattr("cachestate.proof.margins.FEW_TOKENS", 0)
+    monkeypatch.setattr("cachestate.proof.prover.CONSTRAINED_ABOVE", -1)
+    kinds = set()
+    for seed in range(1, 16, 2):
+        model, *_, certificate = proved(seed, 2)
+        kinds |= {kind for kind, *_ in certificate.get("splits", [])}
+        assert not certificate["length"] or cs.check(model, json.loads(json.dumps(certificate))).ok
+    assert kinds >= {"arrival", "entries"}
 
 
 def test_ranges_over_the_words_need_no_mlp(monkeypatch):

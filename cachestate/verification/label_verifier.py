@@ -16,6 +16,8 @@ lists the stages. A specification has a *table* if it is an explicit automaton, 
 *Work* is in units of about one multiplication.
 """
 
+from dataclasses import replace
+
 from cachestate.automata.machine import as_automaton
 from cachestate.automata.spec import Spec
 from cachestate.automata.tabulation import unroll
@@ -73,11 +75,13 @@ class LabelVerifier(Verifier):
         self.bounds: BoundsStage | None = None
         self.methods_run: set[str] = set()
 
-    def share(self, stage: Stage) -> float:
-        # A stage's fraction of the remaining budget is `proof_share` while a requested proof by bounds is promising:
-        # it is unfinished, and has reached as great a length as the exhaustive test.
+    def adjusted(self, stage: Stage) -> Stage:
+        # A stage has other limits while a requested proof by bounds is promising: it is unfinished, and has reached as
+        # great a length as the exhaustive test.
         is_proving = self.wants_proof and self.bounds is not None and self.bounds.is_promising
-        return stage.proof_share if is_proving and stage.proof_share is not None else stage.share
+        if not is_proving or stage.proof_share is None:
+            return stage
+        return replace(stage, share=stage.proof_share, max_seconds=stage.proof_seconds)
 
     def run(self, stage: Stage, budget: Budget) -> None:
         """Run one stage, and add its evidence.

@@ -32,12 +32,14 @@ class Stage:
         proof_share: Its share instead, if a proof is wanted, and an earlier "bounds" stage left it unfinished but
             reached as great a length as the exhaustive test.
         max_seconds: The most work that it gets, as seconds on two cores, however large the budget is.
+        proof_seconds: That limit instead, whenever `proof_share` applies.
     """
 
     method: Method
     share: float
     proof_share: float | None = None
     max_seconds: float = math.inf
+    proof_seconds: float = math.inf
 
 
 # The stages for verifying against a machine that gives labels, and then for one that gives next-symbol probabilities.
@@ -47,8 +49,9 @@ LABEL_STAGES = (
     Stage("sampling", 0.3),  # usually draws all its words with far less
     Stage("exhaustive", 0.05, max_seconds=3),  # a short counterexample would leave later stages nothing to do
     Stage("bounds", 0.2),  # enough for most proofs, and to see whether bounds beat the exhaustive test
-    Stage("search", 0.4, proof_share=0.15),  # less in a proof, which finds the smallest margins by itself
-    Stage("pumping", 0.3, proof_share=0.15),
+    # A proof finds the smallest margins by itself, so the searches then get less, and no more from a larger budget.
+    Stage("search", 0.4, proof_share=0.15, proof_seconds=30),
+    Stage("pumping", 0.3, proof_share=0.15, proof_seconds=30),
     Stage("one block", 0.8),  # nothing else can settle the longer words
     Stage("bounds", 0.5, proof_share=0.85),  # half is kept for the exhaustive test, unless a proof is under way
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it

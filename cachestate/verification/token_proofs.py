@@ -44,8 +44,8 @@ class ProvedOnTokens(Proved):
 class TokenListVerifier(LabelVerifier):
     """A `LabelVerifier` whose first "bounds" stage verifies the model against the image. Later ones do nothing."""
 
-    def share(self, stage: Stage) -> float:
-        return TOKEN_SHARE if stage.method == "bounds" else stage.share
+    def adjusted(self, stage: Stage) -> Stage:
+        return replace(stage, share=TOKEN_SHARE) if stage.method == "bounds" else stage
 
     def prove(self, budget: Budget) -> list[Evidence]:
         """Verify the model against the image, and return any proof and counterexample in terms of symbols.

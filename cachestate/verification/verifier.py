@@ -48,13 +48,13 @@ class Verifier(ABC):
 
     def run_all(self, budget: Budget) -> CheckResult:
         """Run each stage in turn, with its share of what the earlier ones have left."""
-        for stage in self.stages:
-            self.run(stage, budget.part(self.share(stage)).within(work=stage.max_seconds * WORK_PER_SECOND))
+        for stage in map(self.adjusted, self.stages):  # each is adjusted only when its turn has come
+            self.run(stage, budget.part(stage.share).within(work=stage.max_seconds * WORK_PER_SECOND))
         return self.result()
 
-    def share(self, stage: Stage) -> float:
-        """Return the part of the remaining budget that a stage gets."""
-        return stage.share
+    def adjusted(self, stage: Stage) -> Stage:
+        """Return the stage with the budget that it should get, given the evidence so far."""
+        return stage
 
     @abstractmethod
     def run(self, stage: Stage, budget: Budget) -> None:

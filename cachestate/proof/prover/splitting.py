@@ -113,7 +113,7 @@ def _edge_splits(bounds: Bounds, batch: PropagatedBatch, effects: Tensor, other_
     `effects` [region, block, axis] is the result of `_effects`.
     """
     regions, splits = batch.regions, dict[int, Split]()
-    if bounds.is_constrained:
+    if bounds.is_constrained and regions.position.any():  # the first token attends to no entry
         every, (effect, axis) = np.arange(len(batch)), effects[:, -1].max(1)
         by_entry, moved = edge_splits.by_entry(batch, regions.axes[every, -1, axis])
         width = (regions.high - regions.low)[every, -1, axis].clamp(min=1e-300)
