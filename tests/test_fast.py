@@ -42,7 +42,7 @@ from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.search import edits
 from cachestate.verification.search.evolution import CounterexampleSearch
 from cachestate.verification.search.mutation import Mutator
-from cachestate.verification.search.repair import repair_for
+from cachestate.verification.search.repair_operator import repair_for
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

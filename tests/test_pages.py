@@ -100,6 +100,7 @@ def test_the_first_screen_says_what_how_and_where_it_fails_and_the_rest_fits(rin
                 assert frame["x"] - 1 <= box["x"] and box["x"] + box["width"] <= frame["x"] + frame["width"] + 1
             unfold(page)
             assert check_scrolling_is_shown(page) or width == DESKTOP
+            check_the_headline_against_its_numbers(page, report)
 
             page.fill("#prefix", "0120")
             assert page.inner_text("#read") == "4 of 4 read" and page.is_visible("#distribution")
@@ -129,7 +130,22 @@ def test_the_page_of_the_compiled_ring(compiled_ring, width):
         a, b = page.locator("#deciding b").all_inner_texts()
         rule = report["level_sets"]["states"][cs.load_automaton("zoo:ring").state_of("0120012")]["text"]
         assert rule == f"A is {a} and B is {b}"
+        unfold(page)
+        check_the_headline_against_its_numbers(page, report)
         check_scrolling_is_shown(page)
+
+
+def check_the_headline_against_its_numbers(page, report):
+    block, vector = (
+        max((row for row in report["swap"] if row["swapped"] == kind), key=lambda row: row["value"])
+        for kind in ("block", "residual")
+    )
+    headline = page.inner_text("#location")
+    shown = [float(number) for number in re.findall(r"([\d.]+)%", headline)]
+    assert shown == pytest.approx([100 * block["value"], 100 * vector["value"]], abs=0.1)
+    assert headline.startswith("The state is kept") == (block["low"] > 0.5)
+    assert ("about as many" in headline) == (block["low"] <= vector["high"] and vector["low"] <= block["high"])
+    assert page.get_by_role("region", name="Cache swap").is_visible()
 
 
 def test_a_headline_follows_from_its_numbers():
@@ -158,12 +174,17 @@ def test_a_flaw_at_one_position_is_called_that(tmp_path, width):
         check_every_plot(page)
 
 
-def test_swaps_go_on_with_symbols_that_are_legal_after_both_prefixes():
-    def swaps(pattern):
-        """The model gives the set of symbols that may follow."""
-        return cs.explain(allowing(pattern), labels="support", schedule=NO_PROBES).report["swap"]
+@pytest.fixture(scope="module")
+def legal_swaps(tmp_path_factory):
+    """A report and a page for each of two languages. In the first, no symbol is legal at both depths 0 and 2."""
+
+    def explained(pattern):
+        explanation = cs.explain(allowing(pattern), labels="support", schedule=NO_PROBES)
+        explanation.save(path := tmp_path_factory.mktemp("swaps") / "page.html")
+        return explanation.report, path
 
     def allowing(pattern):
+        """A model that gives the set of symbols that may follow."""
         dfa = cs.load_automaton(f"regex:{pattern}")
         live = coreachable_states(dfa, "reject")
         sets = ["".join(symbol for symbol, target in zip("ab", row) if live[target]) or "-" for row in dfa.delta]
@@ -174,8 +195,26 @@ def test_swaps_go_on_with_symbols_that_are_legal_after_both_prefixes():
         weights["unembed.b_U"] = torch.full([2], -0.5).double()
         return cs.Transformer.from_weights(model.config | {"outputs": ["a", "b"]}, weights)
 
-    assert not swaps("(a(ab)*b)*")  # at depths 0 and 2, no symbol is legal after both
-    assert swaps("(a|b|)((a|ba|bba))*")
+    return explained("(a(ab)*b)*"), explained("(a|b|)((a|ba|bba))*")
+
+
+def test_swaps_go_on_with_symbols_that_are_legal_after_both_prefixes(legal_swaps):
+    assert [bool(report["swap"]) for report, _ in legal_swaps] == [False, True]
+
+
+@needs_chromium
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_a_page_has_a_table_of_swaps_only_if_some_are_legal(legal_swaps, width):
+    (_, without_swaps), (report, with_swaps) = legal_swaps
+    with opened(without_swaps, width) as page:
+        unfold(page)
+        assert "No swap of caches was measured" in page.inner_text("main")
+        assert not page.get_by_role("region", name="Cache swap").count()
+    with opened(with_swaps, width) as page:
+        unfold(page)
+        assert "symbols, which are legal after either" in page.inner_text("main")
+        check_the_headline_against_its_numbers(page, report)
+        check_scrolling_is_shown(page)
 
 
 @needs_chromium
@@ -310,14 +349,20 @@ def test_a_compiled_model_shows_its_summaries_and_its_attention_on_long_words(tm
             ]
 
 
+@pytest.fixture(scope="module")
+def beliefs(tmp_path_factory):
+    explanation = cs.explain(cs.train("zoo:even", blocks=1, width=16, max_length=8, steps=400), fit="hidden")
+    explanation.save(path := tmp_path_factory.mktemp("beliefs") / "page.html")
+    return explanation.report, path
+
+
 @needs_chromium
-def test_the_page_of_beliefs(tmp_path):
-    model = cs.train("zoo:even", blocks=1, width=16, max_length=8, steps=400)
-    explanation = cs.explain(model, fit="hidden")
-    explanation.save(tmp_path / "page.html")
-    whole = explanation.report["beliefs"]["layers"][-1]
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_the_page_of_beliefs(beliefs, width):
+    report, path = beliefs
+    whole = report["beliefs"]["layers"][-1]
     assert whole["explained"] > max(whole["twin"], 0.95)
-    with opened(tmp_path / "page.html", width=360) as page:
+    with opened(path, width) as page:
         assert page.locator("#beliefs figure").count() == 3 and dots(page, "#beliefs") > 100
         assert f"{whole['twin']:.4f}" in page.get_by_role("region", name="Beliefs by layer").inner_text()
         check_every_plot(page)

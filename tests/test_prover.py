@@ -216,6 +216,37 @@ def test_no_splits_by_arrival_or_by_entry_hide_a_word(device):
     assert np.mean(shares) < 0.6, shares
 
 
+@evaluating()
+def test_an_entry_without_a_bound_spoils_only_the_regions_that_use_it():
+    backend, moves = backend_for(untrained(0, 6, scale=0.3)), Moves(np.zeros((1, 2), np.int32), 0, np.ones(1, bool))
+    tables = Tables(backend, moves, Resolution(6, 1, 0), [own.frame for own in sample_block_stats(backend, moves, 6)])
+    tables.extend(3, Budget())
+    edges = np.flatnonzero(tables.trellis.edges.position == 3)
+    tables.append(1, [tables.entries(edges, Boxes(*[tables.tables[1].boxes.key[:, :2] * torch.nan] * 4))])
+    last_edges = np.array([edges[0], edges[-1] + 1])  # the first word ends at that position, and the second passes it
+    regions = tables.bounds.propagate(tables.regions_of(tables.trellis, last_edges, 2)).regions
+    assert regions.high[0].isfinite().all() and regions.high[1, 1].isnan().all()
+
+
+@pytest.mark.parametrize("split", [["entries", 0, [0]], ["arrival", 0, 0, [0]]])
+def test_the_checker_takes_splits_of_edges_anywhere_but_by_entry_within_a_table(split):
+    model = untrained(0, 3, outputs="uv", scale=0.1)
+    weights = model.weights | {"unembed.b_U": torch.tensor([100.0, 0])}
+    model = cs.Transformer.from_weights(model.config | {"prompt": [], "empty_word": False}, weights)
+    for length in 1, 3:  # the tables are empty for words of one token
+        backend, always_u = backend_for(model, max_length=length), cs.Automaton("01", [[0, 0]], ["u"])
+        with evaluating():
+            found = Prover(backend, conditions_of(backend.task, always_u), length).advance(length, Budget())
+        proof = ProvedByBounds("bounds", {0: 1.0} | dict.fromkeys(found.margins, 1.0), hints=found.hints)
+        certificate = certificate_data(model, backend.task, Hypothesis.of(backend.task, always_u), proof)
+        certificate["splits"].append(split)
+        round_, tree = certificate["rounds"][0], [len(certificate["splits"]), 0, 0]
+        round_["cases"][-1]["tree"] = tree
+        assert cs.check(model, certificate).ok
+    round_["pieces"][0][-1] = tree
+    assert cs.check(model, certificate).ok == (split[0] == "arrival")
+
+
 def test_the_requirements_of_entries_rule_out_just_the_letters_that_all_at_one_position_forbid():
     rng = np.random.default_rng(0)
     allowed, position, usable = rng.random((12, 4, 3)) < 0.6, np.arange(12) // 3, rng.random((20, 12)) < 0.5

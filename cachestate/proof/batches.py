@@ -90,7 +90,8 @@ def batch_size(bounds: Bounds, blocks: int) -> int:
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
         floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
         floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
-        floats += bounds.is_constrained * width * (4 * neurons + len(table.position))  # directions, and centred keys
+        if bounds.is_constrained:  # each neuron's direction and its opposite, with a copy; and the centred keys
+            floats += 4 * neurons * width + len(table.position) * width
     by_memory = min(memory_of(backend) / 64, BATCH_FLOATS * _speedup(bounds)) / floats
     return max(
         int(min(by_memory, _speedup(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(backend.network)))), 1
@@ -162,7 +163,8 @@ def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | No
             work += len(attention.out) * (width + FIXED_AXES) * steps
     if bounds.is_constrained:
         for heads, attention in zip(bounds.heads, batch.activations.attention):
-            directions = len(heads.block.up.bias) + 2 * width * (heads is not bounds.heads[-1])
+            # Each neuron has a direction. So has each coordinate of the keys and values of a next block.
+            directions = len(heads.block.up.bias) + (0 if heads is bounds.heads[-1] else 2 * width)
             edges = attention.usable.sum(1)[batch.row].sum() + CONSTRAINED_EDGES * len(batch)
             work += WORK_PER_CONSTRAINED_EDGE * len(heads.out) * directions * edges
     return WORK_PER_BLOCK * (blocks + 1) + work / _speedup(bounds)

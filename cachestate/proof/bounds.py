@@ -99,8 +99,8 @@ class Bounds:
     def infer_letters(self, regions: Regions) -> None:
         """Disallow, in place, the symbols that the requirements of a region's entries in the last table rule out.
 
-        So an `EntrySplit` narrows the earlier blocks too. It is done only after a split that divides the paths, so that
-        propagating a region again gives the same bounds.
+        So an `EntrySplit` narrows the earlier blocks too. Inferring again could rule out more symbols. So it is done
+        only once, after a split that divides the paths, and propagating a region again gives the same bounds.
         """
         table = self.tables[-1]
         has_entry_split = [any(isinstance(split, EntrySplit) for split, _ in above) for above in regions.edge_splits]

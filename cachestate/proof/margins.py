@@ -38,9 +38,8 @@ from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 MIN_TOKENS = 512  # a batch of words may have this many tokens, however small the memory limit is
 # A region is small enough to run if its words have this many tokens in all. That costs as much as a few bounds.
 FEW_TOKENS = 4096
-CONSTRAINED_COST = (
-    4  # it may have this many times more if `Bounds.is_constrained`, which makes a bound that much dearer
-)
+# A bound costs about this many times as much if `Bounds.is_constrained`, so that many times more tokens are then run.
+CONSTRAINED_COST = 4
 FRANK_WOLFE_STEPS = 40  # for showing that a region is empty, if each head has its own box; more hardly help
 # The boxes' widths lower a bound by the sum of its absolute slopes. The Viterbi passes may raise it by at most this
 # multiple of that sum, and are skipped if even that would not reach the margin that is to be proved.
@@ -218,9 +217,10 @@ def _linear_bounds(
 ) -> tuple[Zonotope, _Forms]:
     """Return the last block's output and the bounds on the forms, given what its attention adds to the stream.
 
-    The normalisation before the MLP is handled in two ways, and each region gets the better. Multiplying all else by
-    the length of the MLP's input is tighter if the MLP adds much to the residual stream. Dividing that input by its
-    length is tighter if it adds little, and only that way gains from the `constraint` of `written`.
+    The normalisation before the MLP is handled in two ways, and the better is kept. Multiplying all else by the
+    length of the MLP's input is tighter if the MLP adds much to the residual stream. Dividing that input by its length
+    is tighter if it adds little. Only that way gains from a `constraint` on `written`, and it is then so slow that it
+    counts only where the first way misses the `goal` [region, 1].
     """
     network, x = bounds.backend.network, batch.stream(-1)
 
@@ -233,14 +233,15 @@ def _linear_bounds(
     multiplied = forms(*scaled_logits(network, x, replace(written, constraint=None)))
     is_needed = torch.ones(len(batch), dtype=torch.bool, device=goal.device)
     if isinstance(constraint := written.constraint, ReachableOutputs):
-        # The constraint is slow, so it is left out where the first way is enough, and where it is unlikely to help.
+        # The constraint's Viterbi passes are skipped where the first way is enough, or they are unlikely to help.
         is_needed = ~(multiplied.least >= goal * multiplied.divisor).all(1)
         half_diagonal = (constraint.high - constraint.low).norm(dim=1) / 2
         is_narrow = half_diagonal < MAX_CONSTRAINED_WIDTH * (x.centre + written.centre).norm(dim=1)
         written = replace(written, constraint=replace(constraint, is_used=(is_needed & is_narrow).cpu().numpy()))
     output = block_output(network.blocks[-1], x, written)
     divided = forms(*logits_times_length(network, output))
-    # Where it was not needed, the second way is ignored, since a checker with a higher goal would bound it otherwise.
+    # A checker's goal is higher, so it may make passes that were skipped here, and get another bound. To keep the proof
+    # repeatable, the second way is therefore ignored wherever it was not needed.
     return output, divided.where(is_needed & (divided.lowest > multiplied.lowest), multiplied)
 
 

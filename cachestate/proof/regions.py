@@ -46,9 +46,10 @@ class LetterSplit:
 
 @dataclass(frozen=True)
 class ArrivalSplit:
-    """A split by the edge on which a path enters the strongly connected component of a stage, such as a sink.
+    """A split by the edge on which a path enters the strongly connected component of a stage, such as an error state.
 
-    The first child has the paths that do so by one of these transitions, at this position or an earlier one.
+    The first child has the paths that do so by one of these transitions, at this position or an earlier one. The
+    second has those that enter in another way, and a path that never enters is in both.
     """
 
     stage: int

@@ -51,16 +51,17 @@ class Requirements:
     def ruled_out(self, usable: BoolArray, position: np.ndarray, letters: int) -> BoolArray:
         """Return the letters [row, position, letter] that no word has if it uses only `usable` entries [row, entry].
 
-        A word uses one entry at each position. So it cannot have a letter that all usable entries at one position
+        A word uses an entry at each position. So it cannot have a letter that all usable entries at one position
         forbid. `position` [entry] gives the entries' positions, and `letters` is the number of letters.
         """
-        allowed = self.letters.toarray().reshape(self.letters.shape[0], -1, letters) > 0
-        forbidden = scipy.sparse.csr_array((allowed.any(2, keepdims=True) & ~allowed).reshape(len(allowed), -1))
-        (row, entry), positions = usable.nonzero(), allowed.shape[1]
+        (row, entry), columns = usable.nonzero(), np.arange(self.letters.shape[1])
+        positions = len(columns) // letters
+        by_position = _marks(columns, columns // letters, (len(columns), positions))
+        forbidden = (self.letters @ by_position).sign() @ by_position.T - self.letters  # the other letters there
         at_position = _marks(row * positions + position[entry], entry, (len(usable) * positions, len(position)))
         counts = (at_position @ self.of_entry @ forbidden).tocoo()  # [row * position, position * letter]
         by_all = counts.data == at_position.sum(1)[counts.row]
-        result = np.zeros((len(usable), positions * letters), bool)
+        result = np.zeros((len(usable), len(columns)), bool)
         result[counts.row[by_all] // positions, counts.col[by_all]] = True
         return result.reshape(len(usable), positions, letters)
 

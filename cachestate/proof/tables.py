@@ -248,4 +248,7 @@ class Tables:
         boxes = Boxes.joined([table.boxes, *(part.boxes for part in new)])
         requirements = Requirements.joined([table.requirements, *(part.requirements for part in new)])
         trellis, entry = self.trellis.with_edges(edges), np.arange(len(edges))
-        self.tables[block] = Table(trellis, entry, edges.position, edges.letter, boxes, requirements)
+        is_bounded = torch.stack([part.isfinite().all(2).all(0) for part in vars(boxes).values()]).all(0)  # [entry]
+        unbounded = np.append(table.unbounded, np.flatnonzero(~is_bounded.cpu().numpy()))
+        boxes = Boxes(*(part.where(is_bounded[:, None], 0) for part in vars(boxes).values()))
+        self.tables[block] = Table(trellis, entry, edges.position, edges.letter, boxes, requirements, unbounded)

@@ -120,8 +120,10 @@ def _add_trees(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequenc
             is_in_range = split.position < trellis.positions and max(split.letters, default=0) < trellis.letters
         elif isinstance(split, ArrivalSplit):
             is_in_range = split.position < trellis.positions and split.stage < trellis.stages
-        else:  # it divides the entries of the last block's table, which is complete only when the cases are bounded
-            is_in_range = split.position < trellis.positions and blocks == len(tables.heads)
+        elif blocks < len(tables.heads):
+            raise Rejected("a table is split by the entries of the last table, which is not yet complete")
+        else:
+            is_in_range = split.position < trellis.positions
         if not is_in_range:
             raise Rejected("a split names a block, an axis, a position, a letter or a stage that is not there")
     for root, tree in zip(roots.tolist(), trees):

@@ -11,7 +11,7 @@ level to allow for rounding.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -54,6 +54,8 @@ class Table:
     # The letters that a word needs, at each position, in order to use each entry. It is None for the first block, the
     # only one in which several edges may share an entry.
     requirements: Requirements | None = None
+    # The entries that have no bound. Their `boxes` are 0, since NaN would spread to the sets that do not use them.
+    unbounded: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class Attention:
         prob = used / per_position[:, entry_position].clamp(min=1)
         own_bias = bias[:, torch.arange(len(used)), torch.from_numpy(position)]
         added = torch.cat([bias[:, :, entry_position[:-1]], own_bias[..., None]], 2).masked_fill(~used, -torch.inf)
+        if len(unbounded := table.unbounded[table.unbounded < entries]):
+            added[..., unbounded] = added[..., unbounded].masked_fill(used[:, unbounded], torch.nan)
 
         score, by_query, by_key, share = scores(query, table.boxes[:entries], own, added, prob)
         spread = by_query + by_key

@@ -45,7 +45,7 @@ from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.executors import Executor, SerialExecutor
 
 FAILED_LENGTHS = 2  # once this many lengths have failed in a round, it skips all greater lengths
-FEW_STAGES = 8  # a case with at most this many stages is divided into one case for each, and any other into groups
+FEW_STAGES = 8  # a case with at most this many stages can be divided into one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
 
 
@@ -143,9 +143,7 @@ class Prover:
             # The first block's output often depends on the automaton's state. To separate the states by splitting on
             # symbols would take a split at every position, so each stage starts as its own case, unless there are many.
             for size, cases in self.open.items():
-                self.open[size] = [
-                    part for case in cases for part in (_by_stages(case) if len(case.stages) <= FEW_STAGES else [case])
-                ]
+                self.open[size] = [part for case in cases for part in _by_stages(case, group=len(case.stages))]
         self.least = dict.fromkeys(self.open, np.inf)
         self.stats = sample_block_stats(self.backend, moves, self.length)
 
@@ -194,7 +192,8 @@ class Prover:
         self.open |= {length: [] for length in search.lengths.tolist()}
         for number in np.flatnonzero(~search.is_proved).tolist():
             case = search.cases[number]
-            self.open[case.length] += _by_stages(case) if search.has_failed[number] or self.rounds else [case]
+            is_divided = search.has_failed[number] or self.rounds
+            self.open[case.length] += _by_stages(case, group=isqrt(len(case.stages))) if is_divided else [case]
         self.rounds.append(search.hints())
         self.search = None
 
@@ -244,7 +243,7 @@ class Prover:
         return {length: self.reasons.get(length, LOOSE_BOUND) for length in search.lengths[is_loose].tolist()}
 
 
-def _by_stages(case: Case) -> list[Case]:
-    """Divide a case with n stages into cases of one stage each, or of about sqrt(n) each if there are many."""
-    size = 1 if len(case.stages) <= FEW_STAGES else isqrt(len(case.stages))
+def _by_stages(case: Case, group: int) -> list[Case]:
+    """Divide a case into cases of one stage each, or of `group` stages each if it has more than `FEW_STAGES`."""
+    size = 1 if len(case.stages) <= FEW_STAGES else group
     return [replace(case, stages=case.stages[first : first + size]) for first in range(0, len(case.stages), size)]

@@ -5,10 +5,10 @@ The claim to be proved is that a model gives an automaton's labels. `Conditions`
 is how far the logits are from violating those of the `state` that a word ends in.
 
 A *region* is a set of words that share their last token and its `position`; if that token is a symbol, `letter` is its
-index. The region says which symbols are `present` at each earlier position, and in which `stages` a word may be before
-the last token. A stage is a pair of an automaton state and the number k of tokens read of the fixed suffix that follows
-every word. It is stored as state + k * (the number of states). For each transformer block, a box from `low` to `high`
-along orthonormal `axes` bounds the attention output at the last token.
+index. Its activations say which symbols are `present` at each earlier position, and its `stages` where a word may be
+before the last token. A stage is a pair of an automaton state and the number k of tokens read of the fixed suffix that
+follows every word. It is stored as state + k * (the number of states). For each transformer block, a box from `low` to
+`high` along orthonormal `axes` bounds the attention output at the last token.
 
 `Bounds` propagates regions through the model as zonotopes, and gives a `PropagatedBatch`. `slopes` is the gradient of a
 region's lower bound on the margin with respect to each [block, axis] of its boxes.

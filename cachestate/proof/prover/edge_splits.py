@@ -19,10 +19,10 @@ from cachestate.util.arrays import FloatArray
 
 
 def by_arrival(batch: PropagatedBatch) -> list[ArrivalSplit | None]:
-    """Halve the ways in which each region's words enter the strongly connected component in which they end.
+    """Halve the ways in which each region's words enter the strongly connected component of their last state but one.
 
     The transitions are divided first, since each may be detected by another head, and then the positions. A region gets
-    None if its words all enter in one way, or end in several components.
+    None if its words all enter in one way, or if those states are in several components.
     """
     attention = batch.activations.attention[0]
     trellis, splits = attention.table.trellis, list[ArrivalSplit | None]()

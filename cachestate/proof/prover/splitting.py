@@ -108,9 +108,10 @@ def choose(
 
 
 def _edge_splits(bounds: Bounds, batch: PropagatedBatch, effects: Tensor, other_gain: FloatArray) -> dict[int, Split]:
-    """Return, by row, a split of the edges for each region where it should do better than one with `other_gain`.
+    """Return, by row, a split of the edges for each region that should have one.
 
-    `effects` [region, block, axis] is the result of `_effects`.
+    A split by arrival is taken whenever the later blocks cause enough of the error. A split by entry must gain more
+    than `other_gain` [region]. `effects` [region, block, axis] is the result of `_effects`.
     """
     regions, splits = batch.regions, dict[int, Split]()
     if bounds.is_constrained and regions.position.any():  # the first token attends to no entry

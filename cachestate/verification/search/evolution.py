@@ -27,7 +27,7 @@ from cachestate.verification.counterexamples import confirm
 from cachestate.verification.evidence import Refuted
 from cachestate.verification.search.archive import Archive
 from cachestate.verification.search.mutation import RUN_END, Mutator
-from cachestate.verification.search.repair import Repaired, repair_for
+from cachestate.verification.search.repair_operator import Repaired, repair_for
 
 BATCH = 16, 256  # the fewest and the most words in a round
 # The work that a round should take. Small rounds build on each other sooner, and large ones have less overhead.

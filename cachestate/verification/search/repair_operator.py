@@ -1,4 +1,4 @@
-"""Keeps mutated words within what the specification allows, by replacing each symbol that it does not allow.
+"""The repair operator of the evolutionary search: it replaces each symbol that the specification does not allow.
 
 The search for counterexamples mutates words at random. The *specification* is the machine that says which label the
 model should give each word. It does not allow a symbol that leads to its rejecting sink, and every other state is
