@@ -87,6 +87,8 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
         np.random.default_rng(seed),
         Trellis.of(backend_for(model, **options).task, random_moves(seed), 5, 2),
     )
+    copies = rng.choice([1, 1, 1, 3], len(trellis.edges))  # a later block's table has parallel edges
+    trellis = trellis.with_edges(trellis.edges[np.arange(len(copies)).repeat(copies)])
     edges, position = trellis.edges, np.array([0, 2, 5, 4, 5])
     stages, allowed = rng.random((5, trellis.stages)) < 0.8, rng.random((5, trellis.positions, 3)) < 0.9
     usable, counts = trellis.usable(position, stages, allowed)
@@ -98,7 +100,8 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
     jobs = Paths(trellis, np.arange(len(edges)), usable, position, rows)
     reads = Reads(jobs, usable, weight.exp(), weight.exp(), boxes, own, along)
     given = own[..., :1], torch.full((2, len(rows), LANES), 1e-12).double(), torch.ones(len(rows), dtype=bool)
-    found = reads.by_loop(*given), reads.by_tensors(*given)
+    found = reads.by_loop(*given, True), reads.by_tensors(*given, True)
+    assert torch.equal(reads.by_loop(*given, False).largest_sum, found[0].largest_sum)
     for row in range(5):
         paths = [list(path) for path in paths_of(trellis, position[row])]
         paths = [path for path in paths if allowed[row, edges.position[path], edges.letter[path]].all()]
@@ -111,10 +114,11 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
             best = torch.stack([weight[:, row, None, path].softmax(2) @ values[:, path] for path in whole]).amax(0)[
                 :, 0
             ]
-            for levels, terms in found:
+            for levels, largest_sum, terms in found:
                 assert (best <= levels[:, job]).all() and torch.allclose(levels[:, job], best, atol=0.01)
                 highest = torch.stack([terms[job, path].sum(0) for path in paths]).amax(0)
                 assert torch.allclose(jobs.highest(terms)[job], highest)
+                assert torch.allclose(largest_sum[job], highest + terms[job, -1])
                 assert torch.allclose(jobs.by_tensors(terms, terms)[0][job], highest)
 
 

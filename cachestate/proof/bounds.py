@@ -93,7 +93,8 @@ class Bounds:
         table = self.tables[block]
         may_use = regions.allowed_edges(table.trellis, block == len(self.heads) - 1)
         if table.requirements is not None:
-            may_use &= table.requirements.are_met(letters)
+            are_met = table.requirements.are_met(letters)
+            may_use = are_met if may_use is None else may_use & are_met
         return table.trellis.usable(regions.position, regions.stages, letters, may_use)
 
     def infer_letters(self, regions: Regions) -> None:
@@ -102,9 +103,9 @@ class Bounds:
         So an `EntrySplit` narrows the earlier blocks too. Inferring again could rule out more symbols. So it is done
         only once, after a split that divides the paths, and propagating a region again gives the same bounds.
         """
-        table = self.tables[-1]
-        has_entry_split = [any(isinstance(split, EntrySplit) for split, _ in above) for above in regions.edge_splits]
-        if table.requirements and len(rows := np.flatnonzero((regions.fitted_blocks == 0) & has_entry_split)):
+        table, rows = self.tables[-1], np.flatnonzero((regions.fitted_blocks == 0) & regions.edge_splits.astype(bool))
+        rows = rows[[any(isinstance(split, EntrySplit) for split, _ in above) for above in regions.edge_splits[rows]]]
+        if table.requirements and len(rows):
             allowed = regions.allowed[rows]
             usable, _ = self.paths(len(self.tables) - 1, regions[rows], allowed)
             regions.allowed[rows] = allowed & ~table.requirements.ruled_out(usable, table.position, allowed.shape[2])
@@ -164,8 +165,17 @@ class Bounds:
         box = Zonotope.box(low, high, axes)
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
         if self.is_constrained:
-            noise, is_used = slice(x.generators.shape[1], box.generators.shape[1]), np.ones(len(row), bool)
-            reachable = ReachableOutputs(attention, row, low, high, axes, is_cut, noise, is_used, np.arange(len(row)))
+            reachable = ReachableOutputs(
+                attention=attention,
+                row=row,
+                low=low,
+                high=high,
+                axes=axes,
+                is_cut=is_cut,
+                noise=slice(x.generators.shape[1], box.generators.shape[1]),
+                is_used=np.ones(len(row), bool),
+                box=np.arange(len(row)),
+            )
             box = replace(box, constraint=reachable)
         return self.heads[block].to_residual(box, self.tables[block].boxes)
 

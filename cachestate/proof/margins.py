@@ -90,8 +90,9 @@ def margins_of(
             box_slopes(bounds, batch, slopes[..., None])[..., 0],
         )
     else:
-        output, forms = _linear_bounds(bounds, conditions, batch, state, written, bounds.to_device(goal)[:, None])
-        least, slopes, error = _tightened(batch, forms, bounds.to_device(goal)[:, None])
+        goals = bounds.to_device(goal)[:, None]
+        output, forms = _linear_bounds(bounds, conditions, batch, state, x, written, goals)
+        least, slopes, error = _tightened(batch, forms, goals)
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     below_goal = np.flatnonzero(~(lower >= goal))
     has_box_per_head = bounds.heads[0].groups > 1  # `groups` is the number of boxes in that block
@@ -213,16 +214,22 @@ class _Forms:
 
 
 def _linear_bounds(
-    bounds: Bounds, conditions: Conditions, batch: PropagatedBatch, state: np.ndarray, written: Zonotope, goal: Tensor
+    bounds: Bounds,
+    conditions: Conditions,
+    batch: PropagatedBatch,
+    state: np.ndarray,
+    x: Zonotope,
+    written: Zonotope,
+    goal: Tensor,
 ) -> tuple[Zonotope, _Forms]:
-    """Return the last block's output and the bounds on the forms, given what its attention adds to the stream.
+    """Return the last block's output and the bounds on the forms, given its input and what its attention adds.
 
     The normalisation before the MLP is handled in two ways, and the better is kept. Multiplying all else by the
     length of the MLP's input is tighter if the MLP adds much to the residual stream. Dividing that input by its length
     is tighter if it adds little. Only that way gains from a `constraint` on `written`, and it is then so slow that it
     counts only where the first way misses the `goal` [region, 1].
     """
-    network, x = bounds.backend.network, batch.stream(-1)
+    network = bounds.backend.network
 
     def forms(logits: Zonotope, length: Zonotope) -> _Forms:
         return _Forms.of(bounds, batch, forms_of(conditions, logits, state), length)

@@ -200,10 +200,12 @@ class Regions:
         joined: Any = ((torch.cat if isinstance(column[0], Tensor) else np.concatenate)(column) for column in columns)
         return Regions(*joined)
 
-    def allowed_edges(self, trellis: Trellis, is_last_block: bool) -> BoolArray:
-        """Return which edges [region, edge] of a block's table the `edge_splits` leave to each region."""
+    def allowed_edges(self, trellis: Trellis, is_last_block: bool) -> BoolArray | None:
+        """Return which edges [region, edge] of a block's table the `edge_splits` leave, or None without such splits."""
+        if not len(rows := np.flatnonzero(self.edge_splits)):
+            return None
         allowed, excluded = np.ones((len(self), len(trellis.edges)), bool), dict[Any, BoolArray]()
-        for row in np.flatnonzero(self.edge_splits):
+        for row in rows:
             for split, is_first_child in self.edge_splits[row]:
                 if is_last_block or isinstance(split, ArrivalSplit):
                     if (split, is_first_child) not in excluded:  # the regions of a batch share most of their splits

@@ -111,7 +111,7 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
     attention, highest = [batch.activations.attention[block] for block in blocks], []
     for part in attention[-1].chunks(len(rows)):  # a few at a time, to save memory
         head_bounds = [  # [block] an upper bound on each head's output; `highest()` bounds their sum
-            block_attention.along(rows[part], block_directions)
+            block_attention.along(rows[part], block_directions, keeps_terms=len(blocks) > 1)
             for block_attention, block_directions in zip(attention, grouped[part].unbind(2))
         ]
         joint = [joint_upper_bound(head_bounds)] if len(blocks) > 1 else []

@@ -188,7 +188,8 @@ class Attention:
         # Each job is followed by its opposite, with which it shares half of the work.
         jobs = torch.stack([grouped, -grouped], 2).flatten(0, 2)
         rows = (np.arange(len(grouped)) if rows is None else rows).repeat(2 * grouped.shape[1])
-        bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in self.chunks(len(jobs))])
+        parts = [slice(None)] if jobs.is_cpu else self.chunks(len(jobs))  # a processor holds one job's terms at a time
+        bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in parts])
         upper, opposite = bounds.view(len(directions), -1, 2, LANES).unbind(2)
         return -opposite.flatten(1)[:, :count], upper.flatten(1)[:, :count]
 
@@ -197,11 +198,11 @@ class Attention:
         step = max(TERM_FLOATS // (LANES * self.prob.shape[1]), 1)
         return [slice(start, start + step) for start in range(0, jobs, step)]
 
-    def along(self, rows: np.ndarray, directions: Tensor) -> HeadBounds:
+    def along(self, rows: np.ndarray, directions: Tensor, keeps_terms: bool = False) -> HeadBounds:
         """Bound each head, for jobs with those rows [job] and `directions` [job, lane, d_model]."""
         reads, pad, is_bounded = self._reads(rows, directions)
-        levels, terms = reads.levels(self.typical_read, pad, is_bounded)
-        return HeadBounds(reads.paths, terms, levels, pad.sum(0).where(is_bounded[:, None], torch.nan))
+        levels = reads.levels(self.typical_read, pad, is_bounded, keeps_terms)
+        return HeadBounds(reads.paths, *levels, pad.sum(0).where(is_bounded[:, None], torch.nan))
 
     def stays_below(self, direction: Tensor, levels: Tensor) -> BoolArray:
         """Return for each row whether it is shown that, on every path, some head's output is below its level.

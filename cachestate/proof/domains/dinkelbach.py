@@ -14,6 +14,7 @@ A *row* is a set of paths with their weights. A *job* is a row with `LANES` dire
 """
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,14 @@ from cachestate.util.lanes import LANES, broadcast, empty, if_greater, load, sto
 
 # To save passes, a level is set above the best ratio, by this share of the ratio's distance from the initial level.
 OVERSHOOT = 1e-3
+
+
+class Levels(NamedTuple):
+    """Upper bounds on the heads' ratios, and the terms at those levels, which are summed over the heads."""
+
+    levels: Tensor  # [head, job, lane] with the pad added
+    largest_sum: Tensor  # [job, lane] of the terms on a path, with the own entry's; for a single head it is left at 0
+    terms: Tensor  # [job, entry + 1, lane] minus infinity for an unused entry; it has no jobs unless they are kept
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Reads:
         weight = torch.where(gap > 0, self.max_weight[:, rows, :, None], self.min_weight[:, rows, :, None])
         return weight * gap, weight
 
-    def levels(self, guess: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+    def levels(self, guess: Tensor, pad: Tensor, is_bounded: Tensor, keeps_terms: bool) -> Levels:
         """Return upper bounds on the heads' ratios, by Dinkelbach's method.
 
         Args:
@@ -56,14 +65,11 @@ class Reads:
             pad: [head, job, lane] The allowance for rounding.
             is_bounded: [job] Whether its weights and values are bounded. If not, the job is skipped, and its results
                 are no bounds.
-
-        Returns:
-            The levels [head, job, lane], with the pad added. Then the terms [job, entry + 1, lane] for those levels,
-            summed over the heads, and minus infinity for an unused entry.
+            keeps_terms: Whether to return the terms too. For a large table, writing them out takes much of the time.
         """
-        return (self.by_loop if guess.device.type == "cpu" else self.by_tensors)(guess, pad, is_bounded)
+        return (self.by_loop if guess.device.type == "cpu" else self.by_tensors)(guess, pad, is_bounded, keeps_terms)
 
-    def by_tensors(self, guess: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+    def by_tensors(self, guess: Tensor, pad: Tensor, is_bounded: Tensor, keeps_terms: bool) -> Levels:
         """Compute `levels` with tensor operations. This is used on a GPU."""
         start = torch.einsum("hjd,jlhd->hjl", guess[:, self.paths.rows], self.along)
         paths, levels, is_open = self.paths, start, is_bounded[:, None].expand_as(start)
@@ -78,23 +84,40 @@ class Reads:
             levels = torch.where(is_open, ratio + OVERSHOOT * (ratio - start).abs() + pad, levels)
             is_first = False
         is_used = torch.from_numpy(np.pad(self.is_used[paths.rows], [(0, 0), (0, 1)], constant_values=True))
-        return levels + pad, self.terms(levels + pad)[0].sum(0).where(is_used.to(start.device)[..., None], -torch.inf)
+        terms = self.terms(levels + pad)[0].sum(0).where(is_used.to(start.device)[..., None], -torch.inf)
+        largest_sum = paths.highest(terms) + terms[:, -1] if len(levels) > 1 else torch.zeros_like(levels[0])
+        return Levels(levels + pad, largest_sum, terms if keeps_terms else terms[:0])
 
-    def by_loop(self, guess: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+    def by_loop(self, guess: Tensor, pad: Tensor, is_bounded: Tensor, keeps_terms: bool) -> Levels:
         """Compute `levels` with a compiled loop, which keeps one job's values in the processor's cache."""
-        paths, entries = self.paths, self.min_weight.shape[2]
+        paths, (heads, _, entries), edges = self.paths, self.min_weight.shape, self.paths.usable.shape[1] + 1
         given = self.min_weight, self.max_weight, self.boxes, self.own, self.along, guess, pad, is_bounded
-        levels, terms = np.empty(pad.shape), empty(len(paths.rows), entries)
-        lists = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
-        scratch = (
-            *lists,
-            empty(self.boxes.shape[2] + 1),
-            empty(len(pad), 2, entries),
-            *empty(2, len(paths.trellis.stage) + 1),
+        row = _Row(
+            entries=np.empty(entries, np.uint32),
+            slot=np.empty(entries, np.uint32),
+            edges=np.empty(edges, np.uint32),
+            bundles=np.empty((edges, 3), np.uint32),
+            weights=np.ones((heads + 1, entries, 2)),
         )
-        arrays: list[np.ndarray] = [*(part.contiguous().numpy() for part in given), *scratch, levels, terms]
+        vertices = len(paths.trellis.stage) + 1
+        scratch = empty(self.boxes.shape[2] + 1), empty(heads, 2, entries), empty(entries), *empty(2, vertices)
+        results = np.empty(pad.shape), np.zeros(pad.shape[1:]), empty(len(paths.rows) * keeps_terms, entries)
+        arrays: list[Any] = [*(part.contiguous().numpy() for part in given), row, *scratch, *results]
         _levels(paths.arrays, self.is_used, *arrays)
-        return torch.from_numpy(levels), torch.from_numpy(terms)
+        return Levels(*map(torch.from_numpy, results))
+
+
+class _Row(NamedTuple):
+    """The part of the DAG that one row uses, packed so that it stays in the processor's cache.
+
+    The row's entries are renumbered from 0, as *slots*, with the own entry last. A *bundle* is a run of parallel edges.
+    """
+
+    entries: np.ndarray  # [slot] its entry
+    slot: np.ndarray  # [entry] its slot
+    edges: np.ndarray  # the slot of each edge that the row uses
+    bundles: np.ndarray  # [bundle, 3] its source, its target, and the index in `edges` at which it ends
+    weights: FloatArray  # [head + 1, slot, least or most] those after the last head's are all 1
 
 
 @in_place  # compiled with numba, like the `inner` helpers below
@@ -109,39 +132,40 @@ def _levels(
     guess: FloatArray,
     pad: FloatArray,
     is_bounded: BoolArray,
-    edges: np.ndarray,
-    entries: np.ndarray,
+    packed: _Row,
     directions: FloatArray,
     both_values: FloatArray,
+    job_terms: FloatArray,
     best: FloatArray,
     total: FloatArray,
     levels: FloatArray,
+    largest_sum: FloatArray,
     terms: FloatArray,
 ) -> None:
-    """Fill in `levels` and `terms`, the results of `Reads.levels`. `Reads` describes the inputs.
+    """Fill in the last three arrays, which are those of `Levels`. `Reads` describes the inputs.
 
-    The six arrays before those two are scratch space. `edges` and `entries` list the ones that the current row uses.
-    `directions` [2 d_head + 1, lane] holds one head's directions, their absolute values and its initial levels.
-    `both_values` [head, 2, entry + 1, lane] holds v for a job's directions and for their opposites, which the next job
-    often has. `best` and `total` are for `_best_path`. `load` and `store` read and write all lanes at one index of an
-    array [index, lane], and `broadcast` puts one number in every lane.
+    The six arguments before those are scratch space. `directions` [2 d_head + 1, lane] holds one head's directions,
+    their absolute values and its initial levels. `both_values` [head, 2, slot, lane] holds v for a job's directions and
+    for their opposites, which the next job often has. `job_terms` [slot, lane] sums the terms over the heads. `best`
+    and `total` are for `_best_path`. `load` and `store` read and write all lanes at one index of an array
+    [index, lane], and `broadcast` puts one number in every lane.
     """
     # Each edge's vertices and entry, a mask [row, edge], each job's row, and its range [job, 2] of end vertices.
     source, target, entry, usable, rows, last = paths
-    own_entry, edge_count, entry_count, zero = terms.shape[1] - 1, 0, 0, broadcast(0.0)
-    d_head, is_opposite = boxes.shape[2] // 2, False
+    d_head, own_slot, bundle_count, is_opposite, zero = boxes.shape[2] // 2, 0, 0, False, broadcast(0.0)
     for job in range(len(rows)):
-        row, job_terms = rows[job], terms[job]
+        row = rows[job]
         has_same_row = job > 0 and row == rows[job - 1]
         is_opposite = has_same_row and not is_opposite and _are_opposite(along[job], along[job - 1])
         if not has_same_row:
-            # `list_marked` writes the indices at which a mask is set, and returns their number.
-            edge_count, entry_count = list_marked(usable[row], edges), list_marked(is_used[row], entries)
-            entries[entry_count] = own_entry
-        for index in range(own_entry + 1):
-            store(job_terms, index, broadcast(0.0 if index == own_entry or is_used[row, index] else -np.inf))
+            own_slot, bundle_count = _pack(
+                (source, target, entry, usable), row, is_used, min_weight, max_weight, packed
+            )
+        graph = packed.bundles[:bundle_count], packed.edges, own_slot, last[job]
+        for slot in range(own_slot + 1):
+            store(job_terms, slot, zero)
         for head in range(len(levels)):
-            low, high, level, start = min_weight[head, row], max_weight[head, row], levels[head], zero
+            weights, level, start = packed.weights[head], levels[head], zero
             for axis in range(d_head):
                 for lane in range(LANES):
                     directions[axis, lane] = along[job, lane, head, axis]
@@ -149,21 +173,20 @@ def _levels(
             for axis in range(d_head):
                 start = start + broadcast(guess[head, row, axis]) * load(directions, axis)
             values, opposite_values = both_values[head, int(is_opposite)], both_values[head, 1]
-            for index in range(0 if is_opposite else entry_count + 1):
+            for slot in range(0 if is_opposite else own_slot + 1):
                 centre, radius = zero, zero
-                box = boxes[head, entries[index]] if index < entry_count else own[head, row]
+                box = boxes[head, packed.entries[slot]] if slot < own_slot else own[head, row]
                 for axis in range(d_head):
                     centre = centre + broadcast(box[axis]) * load(directions, axis)
                     radius = radius + broadcast(box[np.uint64(d_head + axis)]) * load(directions, d_head + axis)
-                store(values, entries[index], centre + radius)
-                store(opposite_values, entries[index], radius - centre)
+                store(values, slot, centre + radius)
+                store(opposite_values, slot, radius - centre)
             store(directions, 2 * d_head, start)
             store(level, job, start)
 
             is_first = is_open = is_bounded[job]
             while is_open:  # the first pass also lowers a level that is too high
-                graph = source, target, entry, edges[:edge_count], last[job]
-                _best_path(graph, low, high, values, load(level, job), best, total)
+                _best_path(graph, weights, values, load(level, job), best, total)
                 is_open = False
                 for lane in range(LANES):
                     if is_first or best[-1, lane] > 0:
@@ -174,11 +197,44 @@ def _levels(
                 is_first = False
 
             store(level, job, load(level, job) + load(pad[head], job))
-            for index in range(entry_count + 1):
-                at = entries[index]
-                gap = load(values, at) - load(level, job)
-                weight = if_greater(gap, zero, broadcast(high[at]), broadcast(low[at]))
-                store(job_terms, at, load(job_terms, at) + weight * gap)
+            for slot in range(own_slot + 1):
+                term, _ = _term(weights, values, slot, load(level, job))
+                store(job_terms, slot, load(job_terms, slot) + term)
+
+        if len(levels) > 1:  # with weights of 1 and a level of 0, each value is its own term
+            _best_path(graph, packed.weights[-1], job_terms, zero, best, total)
+            store(largest_sum, job, load(best, len(best) - 1))
+        if len(terms):
+            for index in range(terms.shape[1]):
+                store(terms[job], index, broadcast(-np.inf))
+            for slot in range(own_slot + 1):
+                store(terms[job], packed.entries[slot], load(job_terms, slot))
+
+
+@inner
+def _pack(
+    edges: PathArrays, row: int, is_used: BoolArray, min_weight: FloatArray, max_weight: FloatArray, packed: _Row
+) -> tuple[int, int]:
+    """Fill `packed` for one row, and return the slot of its own entry and the number of its bundles.
+
+    `edges` holds every edge's source, target and entry, and the mask [row, edge] of those that each row uses.
+    """
+    source, target, entry, usable = edges
+    # `list_marked` writes the indices at which a mask is set, and returns their number.
+    own_slot, bundles, count = list_marked(is_used[row], packed.entries), packed.bundles, 0
+    packed.entries[own_slot] = is_used.shape[1]
+    for slot in range(own_slot + 1):
+        packed.slot[packed.entries[slot]] = slot
+        for head in range(len(min_weight)):
+            packed.weights[head, slot, 0] = min_weight[head, row, packed.entries[slot]]
+            packed.weights[head, slot, 1] = max_weight[head, row, packed.entries[slot]]
+    for index in range(list_marked(usable[row], packed.edges)):
+        edge = packed.edges[index]
+        if not count or bundles[count - 1, 0] != source[edge] or bundles[count - 1, 1] != target[edge]:
+            bundles[count, 0], bundles[count, 1] = source[edge], target[edge]
+            count += 1
+        packed.edges[index], bundles[count - 1, 2] = packed.slot[entry[edge]], index + 1
+    return own_slot, count
 
 
 @inner
@@ -191,10 +247,20 @@ def _are_opposite(left: FloatArray, right: FloatArray) -> bool:
 
 
 @inner
+def _term(weights: FloatArray, values: FloatArray, slot: int, level: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return a slot's largest term, and the weight that gives it.
+
+    `if_greater(a, b, x, y)` is x in the lanes where a > b, and y in the others.
+    """
+    gap = load(values, slot) - level
+    weight = if_greater(gap, broadcast(0.0), broadcast(weights[slot, 1]), broadcast(weights[slot, 0]))
+    return weight * gap, weight
+
+
+@inner
 def _best_path(
-    graph: tuple[np.ndarray, ...],
-    low: FloatArray,
-    high: FloatArray,
+    graph: tuple[Any, ...],
+    weights: FloatArray,
     values: FloatArray,
     level: FloatArray,
     best: FloatArray,
@@ -202,28 +268,26 @@ def _best_path(
 ) -> None:
     """Find the path with the largest sum of terms in each lane, by one Viterbi pass.
 
-    The weights lie between `low` and `high` [entry + 1]. `graph` holds every edge's source, target and entry, the edges
-    that may be used, and the range of vertices at which a path may end.
-
-    `best` and `total` [vertex + 1, lane] get the sum of terms and the sum of weights of the best path to each vertex,
-    both including the own entry. Their last rows get those of the best complete path. `if_greater(a, b, x, y)` is x in
-    the lanes where a > b, and y in the others.
+    `graph` holds a `_Row`'s bundles and edges, the slot of its own entry, and the range of vertices at which a path may
+    end. `best` and `total` [vertex + 1, lane] get the sum of terms and the sum of weights of the best path to each
+    vertex, both including the own entry. Their last rows get those of the best complete path.
     """
-    (source, target, entry, edges, last), zero, own, end = graph, broadcast(0.0), len(values) - 1, len(best) - 1
+    (bundles, edges, own_slot, last), edge, end = graph, np.uint64(0), len(best) - 1
     for vertex in range(1, last[1]):
         store(best, vertex, broadcast(-np.inf))
-    gap = load(values, own) - level
-    weight = if_greater(gap, zero, broadcast(high[own]), broadcast(low[own]))
-    store(best, 0, weight * gap)
+    term, weight = _term(weights, values, own_slot, level)
+    store(best, 0, term)
     store(total, 0, weight)
-    for edge in edges:
-        before, after, at = source[edge], target[edge], entry[edge]
-        gap = load(values, at) - level
-        weight = if_greater(gap, zero, broadcast(high[at]), broadcast(low[at]))
-        new, old = load(best, before) + weight * gap, load(best, after)
+    for bundle in range(len(bundles)):
+        before, after = bundles[bundle, 0], bundles[bundle, 1]
+        term, weight = _term(weights, values, edges[edge], level)
+        while (edge := edge + np.uint64(1)) < bundles[bundle, 2]:  # a bundle's best edge is found in registers
+            other, its_weight = _term(weights, values, edges[edge], level)
+            term, weight = if_greater(other, term, other, term), if_greater(other, term, its_weight, weight)
+        new, old = load(best, before) + term, load(best, after)
         store(best, after, if_greater(new, old, new, old))
         store(total, after, if_greater(new, old, load(total, before) + weight, load(total, after)))
-    top, top_total = broadcast(-np.inf), zero
+    top, top_total = broadcast(-np.inf), broadcast(0.0)
     for vertex in range(last[0], last[1]):
         new = load(best, vertex)
         top, top_total = if_greater(new, top, new, top), if_greater(new, top, load(total, vertex), top_total)

@@ -28,16 +28,15 @@ class HeadBounds:
     """Upper bounds on the output of each head of one block, along some directions."""
 
     paths: Paths
-    terms: Tensor  # [job, entry + 1, lane] summed over the heads; the last is that of the last token
     levels: Tensor  # [head, job, lane] no path's output exceeds these
+    largest_sum: Tensor  # [job, lane] at least the sum of the terms on any path, with the last token's
+    # [job, entry + 1, lane] summed over the heads, with the last token's at the end; for `joint_upper_bound` only
+    terms: Tensor
     pad: Tensor  # [job, lane] allows for the rounding of a sum over a path; NaN if there is no bound
 
     def highest(self) -> Tensor:
         """Return an upper bound [job, lane] on the sum of the heads' outputs."""
-        bound = self.levels.sum(0) + self.pad
-        if len(self.levels) == 1:
-            return bound
-        return bound + (self.paths.highest(self.terms) + self.terms[:, -1]).clamp(max=0)
+        return self.levels.sum(0) + self.pad + self.largest_sum.clamp(max=0)
 
 
 def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:

@@ -22,7 +22,7 @@ from cachestate.proof.domains.zonotope import ROUNDING
 from cachestate.util.arrays import BoolArray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReachableOutputs:
     """For a batch of zonotopes (*sets*), limits a box's noise symbols to values that some word produces."""
 

@@ -41,19 +41,20 @@ def by_arrival(batch: PropagatedBatch) -> list[ArrivalSplit | None]:
     return splits
 
 
-def by_entry(batch: PropagatedBatch, direction: Tensor) -> tuple[list[EntrySplit], FloatArray]:
+def by_entry(batch: PropagatedBatch, direction: Tensor, min_range: FloatArray) -> dict[int, EntrySplit]:
     """Divide the last table's entries at the position where they move the attention output most along a direction.
 
-    `direction` is [region, d_model]. Returns each region's split, and the range [region] of the estimated shifts at its
-    position.
+    `direction` is [region, d_model]. A region gets a split, under its row, only if the estimated shifts at that
+    position have a range of over `min_range` [region].
     """
     attention = batch.attention(-1)
     shifts = entry_shifts(attention, direction).cpu().numpy()  # [region, entry]
     positions, starts = np.unique(attention.table.position[: shifts.shape[1]], return_index=True)
     low, high = np.minimum.reduceat(shifts, starts, 1), np.maximum.reduceat(shifts, starts, 1)  # [region, position]
-    splits, ends = [], np.append(starts[1:], shifts.shape[1])
-    for row, best in enumerate((high - low).argmax(1).tolist()):
+    splits, ends = {}, np.append(starts[1:], shifts.shape[1])
+    for row in np.flatnonzero((high - low).max(1) > min_range).tolist():
+        best = (high[row] - low[row]).argmax()
         is_low = attention.usable[row] & (shifts[row] < (low[row, best] + high[row, best]) / 2)
         entries = np.flatnonzero(is_low[starts[best] : ends[best]])
-        splits.append(EntrySplit(int(positions[best]), tuple(entries.tolist())))
-    return splits, (high - low).max(1)
+        splits[row] = EntrySplit(int(positions[best]), tuple(entries.tolist()))
+    return splits

@@ -36,7 +36,7 @@ SMALL_GAIN = 0.15
 # boxes (`is_constrained`). That makes full use of every letter split.
 CONSTRAINED_FACTOR = 5
 # The factor on the gain of an entry split, which also rules out letters. It is used only if `is_constrained`; on other
-# models it saved no regions.
+# models it saved no regions. It was chosen, like the next constant, by counting regions on three trained models.
 ENTRY_FACTOR = 20
 ARRIVAL_SHARE = 1 / 3  # a region is split by arrival if the later blocks' boxes cause over this share of its error
 # The weight of a letter's effect on the margin, beside that on the error: usually, and where letters are needed.
@@ -94,8 +94,8 @@ def choose(
     factor = np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
     letter_gain *= CONSTRAINED_FACTOR if bounds.is_constrained else factor
     # Edges are split only to prove conditions, and only with a table of a later block.
-    has_table = slopes is not None and half.shape[1] > 1
-    by_edges = _edge_splits(bounds, batch, effects, np.maximum(letter_gain, axis_gain)) if has_table else {}
+    may_split_edges = slopes is not None and half.shape[1] > 1
+    by_edges = _edge_splits(bounds, batch, effects, np.maximum(letter_gain, axis_gain)) if may_split_edges else {}
 
     def split(row: int) -> Split | None:
         if row in by_edges:
@@ -116,10 +116,10 @@ def _edge_splits(bounds: Bounds, batch: PropagatedBatch, effects: Tensor, other_
     regions, splits = batch.regions, dict[int, Split]()
     if bounds.is_constrained and regions.position.any():  # the first token attends to no entry
         every, (effect, axis) = np.arange(len(batch)), effects[:, -1].max(1)
-        by_entry, moved = edge_splits.by_entry(batch, regions.axes[every, -1, axis])
-        width = (regions.high - regions.low)[every, -1, axis].clamp(min=1e-300)
-        gain = ENTRY_FACTOR * (effect / 2 * (bounds.to_device(moved) / width).clamp(max=1)).cpu().numpy()
-        splits |= {row: by_entry[row] for row in np.flatnonzero(gain > other_gain).tolist()}
+        # The gain is that of bisecting this axis, times the factor and the share of its width that the entries cause.
+        min_share = bounds.to_device(other_gain) / (ENTRY_FACTOR * effect / 2)
+        min_range = (min_share * (regions.high - regions.low)[every, -1, axis]).where(min_share < 1, torch.inf)
+        splits |= edge_splits.by_entry(batch, regions.axes[every, -1, axis], min_range.cpu().numpy())
     rows = (effects[:, 1:].sum((1, 2)) > ARRIVAL_SHARE * effects.sum((1, 2))).nonzero()[:, 0].cpu().numpy()
     return splits | {row: split for row, split in zip(rows.tolist(), edge_splits.by_arrival(batch[rows])) if split}
 
