@@ -10,6 +10,7 @@ from oracles import SHARED, arrays, needs_shared
 import cachestate as cs
 from cachestate.proof.prover import Level, Prover
 from cachestate.tasks.conditions import conditions_of
+from cachestate.util import clock
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.schedule import Schedule
@@ -40,6 +41,21 @@ def test_the_guide_proves_its_two_block_model(run):
 def test_a_length_that_the_work_did_not_reach_is_open_for_the_budget():
     report = cs.extract(EXAMPLE, expect="zoo:even_pairs", certify=True, schedule=LITTLE_WORK).report
     assert set(reasons(report["expect"]).values()) == {"budget"}
+
+
+def test_an_unfinished_proof_gets_the_time_that_the_work_left(monkeypatch):
+    monkeypatch.setattr(clock, "now", lambda: 0.0)  # an infinitely fast machine
+    stages = tuple(stage for stage in Schedule().label_stages if not stage.uses_spare_time)
+    by_work = cs.evaluate(EXAMPLE, "zoo:even_pairs", seconds=0.4, schedule=Schedule(label_stages=stages)).report
+    by_time = cs.evaluate(EXAMPLE, "zoo:even_pairs", seconds=0.4).report
+    assert by_work["expect"]["exact_length"] < by_time["expect"]["exact_length"] == 48 and not by_time["capped"]
+
+
+def test_a_proof_that_the_clock_cuts_short_leaves_explain_its_plots(monkeypatch):
+    monkeypatch.setattr(clock, "now", lambda: 0.0)
+    monkeypatch.setattr(Prover, "step", lambda _prover, budget, _levels: budget.note_cap())
+    explanation = cs.explain(EXAMPLE, expect="zoo:even_pairs", seconds=4)
+    assert explanation.report["capped"] and "scatter plots are left out" not in explanation._repr_html_()
 
 
 def test_a_case_that_fails_in_the_last_round_is_a_loose_bound(monkeypatch, run):

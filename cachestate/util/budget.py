@@ -75,7 +75,7 @@ class Budget:
         return self.within(work=share * self.work)
 
     def time_share(self, share: float) -> Budget:
-        """Return a child with that fraction of the time and no limit on work, for a stage that the user requested."""
+        """Return a child with that fraction of the time and no limit on work."""
         return replace(self.part(share), work=math.inf)
 
     def within(self, *, work: float = math.inf, memory: float = math.inf) -> Budget:

@@ -189,7 +189,7 @@ class LabelVerifier(Verifier):
         return Hypothesis.of(task, automaton), length
 
     def prove(self, budget: Budget) -> list[Evidence]:
-        """Bound the margins from the weights. A later stage continues only a proof that is promising (see `share`)."""
+        """Bound the margins from the weights. A later stage continues only a proof that is promising."""
         if not isinstance(hypothesis := self.spec, Hypothesis):
             return []
         if "bounds" not in self.methods_run:

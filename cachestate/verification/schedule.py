@@ -33,6 +33,8 @@ class Stage:
             reached as great a length as the exhaustive test.
         max_seconds: The most work that it gets, as seconds on two cores, however large the budget is.
         proof_seconds: That limit instead, whenever `proof_share` applies.
+        uses_spare_time: Whether it runs only under a time limit, and then gets its share of the remaining time,
+            with no limit on work.
     """
 
     method: Method
@@ -40,6 +42,7 @@ class Stage:
     proof_share: float | None = None
     max_seconds: float = math.inf
     proof_seconds: float = math.inf
+    uses_spare_time: bool = False
 
 
 # The stages for verifying against a machine that gives labels, and then for one that gives next-symbol probabilities.
@@ -56,6 +59,8 @@ LABEL_STAGES = (
     Stage("bounds", 0.5, proof_share=0.85),  # half is kept for the exhaustive test, unless a proof is under way
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it
     Stage("long bounds", 0.9),  # it runs only if the earlier stages finished, and left their budget
+    # A fast machine has time left when the work is spent. An unfinished proof gets it, since it resumes at no cost.
+    Stage("bounds", 0.95, uses_spare_time=True),
 )
 # For `repair`, which fine-tunes a model in rounds, and verifies it after each. Any counterexample will do there, so
 # little is spent on finding the shortest.

@@ -49,7 +49,10 @@ class Verifier(ABC):
     def run_all(self, budget: Budget) -> CheckResult:
         """Run each stage in turn, with its share of what the earlier ones have left."""
         for stage in map(self.adjusted, self.stages):  # each is adjusted only when its turn has come
-            self.run(stage, budget.part(stage.share).within(work=stage.max_seconds * WORK_PER_SECOND))
+            if not stage.uses_spare_time:
+                self.run(stage, budget.part(stage.share).within(work=stage.max_seconds * WORK_PER_SECOND))
+            elif budget.seconds_left is not None:
+                self.run(stage, budget.time_share(stage.share))
         return self.result()
 
     def adjusted(self, stage: Stage) -> Stage:
