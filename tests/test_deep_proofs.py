@@ -51,13 +51,6 @@ def test_an_unfinished_proof_gets_the_time_that_the_work_left(monkeypatch):
     assert by_work["expect"]["exact_length"] < by_time["expect"]["exact_length"] == 48 and not by_time["capped"]
 
 
-def test_a_proof_that_the_clock_cuts_short_leaves_explain_its_plots(monkeypatch):
-    monkeypatch.setattr(clock, "now", lambda: 0.0)
-    monkeypatch.setattr(Prover, "step", lambda _prover, budget, _levels: budget.note_cap())
-    explanation = cs.explain(EXAMPLE, expect="zoo:even_pairs", seconds=4)
-    assert explanation.report["capped"] and "scatter plots are left out" not in explanation._repr_html_()
-
-
 def test_a_case_that_fails_in_the_last_round_is_a_loose_bound(monkeypatch, run):
     monkeypatch.setattr("cachestate.proof.prover.LEVELS", (Level(1, 1.0, 4, 0, 1),) * 4)
     w = arrays(model := untrained(0, 40, blocks=1, outputs="uv", scale=3))

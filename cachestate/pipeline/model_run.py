@@ -84,8 +84,7 @@ def load_and_run_for_analysis(
         whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)
         contexts.enter_context(deferred_interrupt())
         shared = None if options.seconds is None else whole
-        finished = run_pipeline(run_once, backend, options, machines, schedule, shared)
-        return finished, whole.within()  # a new child, which is `capped` only if an analysis is cut short
+        return run_pipeline(run_once, backend, options, machines, schedule, shared), whole
 
     with ExitStack() as contexts:
         model, (finished, budget) = _with_backend(run, source, options, schedule, wants_weights=options.task is None)
