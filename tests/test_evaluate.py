@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -247,3 +248,23 @@ def test_confirming_failures_stops_with_the_clock(monkeypatch):
     spec = AutomatonSpec(cs.load_automaton("zoo:parity"), None)
     found = confirmed_failures(backend, spec, words, 1000, 0.0, Budget(deadline=time[0] + 0.1))
     assert 1 <= len(found) < 20
+
+
+def test_a_large_alphabet_takes_little_memory_to_count_and_to_sample():
+    symbols = [str(number) for number in range(300)]
+    parity = cs.Automaton(symbols, [[1] * 300, [0] * 300], ["accept", "reject"])
+    names = {"vocab": symbols, "outputs": ["reject", "accept"], "max_length": 3}
+    tracemalloc.start()
+    try:
+        report = cs.evaluate(
+            lambda ids: torch.zeros(*ids.shape, 2) + torch.tensor([0, 2]),
+            parity,
+            lengths=[2, 3],
+            samples=10**5,
+            **names,
+        ).report
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [(row["share"], row["samples"]) for row in report["expect"]["agreement"]] == [(1, None), (0, 10**5)]
+    assert peak < 1e8  # listing the 27 million words of three symbols would take over 400 MB

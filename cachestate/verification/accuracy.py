@@ -39,6 +39,7 @@ BATCH_OVER_FIXED = 16  # a large model's batch has this many times the work that
 FEW_WORDS_SHARE = 0.25  # the most of the budget for counting a length only because it has fewer words than a sample
 BATCH_SYMBOLS = 2**17  # the most symbols in a batch, whose tables then take a few megabytes
 WORK_PER_SYMBOL = 5e3  # for drawing a symbol, and comparing the labels after it
+BATCH_MOVES = 1_000_000  # pairs of a word and a next symbol that are held at once, with up to 50 bytes for each
 MAX_COUNTED_SYMBOLS = 2e7  # in all words of a length that is counted; they take 80 MB
 # Drawing for a length ends after so many words for each that is wanted. That happens if few words are scored.
 MAX_DRAWS_PER_SAMPLE = 30
@@ -158,11 +159,11 @@ class AccuracyTest:
         words, states = ints([[]]), spec.start_states(1)
         for length in range(max(lengths, default=-1) + 1):
             if length:
-                rows, symbols = spec.allowed(states).nonzero()
-                needed = len(rows) * self.word_work(length, is_enumerated=True)
-                is_affordable = needed <= work or (len(rows) <= max_words and needed <= FEW_WORDS_SHARE * budget.work)
-                if not is_affordable or len(rows) * length > MAX_COUNTED_SYMBOLS:
+                each = self.word_work(length, is_enumerated=True)
+                affordable = max(work / each, min(max_words, FEW_WORDS_SHARE * budget.work / each))
+                if (moves := _allowed_moves(spec, states, min(affordable, MAX_COUNTED_SYMBOLS / length))) is None:
                     return
+                rows, symbols = moves
                 words, states = ints(np.column_stack([words[rows], symbols])), spec.step(states[rows], symbols)
             if length in lengths:
                 work -= len(words) * self.word_work(length, is_enumerated=True)
@@ -176,7 +177,8 @@ class AccuracyTest:
     def batch_size(self, length: int, is_enumerated: bool = False) -> int:
         """Return how many words of that length make a batch."""
         work = max(BATCH_WORK, BATCH_OVER_FIXED * self.backend.cost.fixed_work)
-        size = min(work / self.word_work(length, is_enumerated), BATCH_SYMBOLS / (length + 1))
+        by_memory = min(BATCH_SYMBOLS / (length + 1), BATCH_MOVES / len(self.spec.alphabet))
+        size = min(work / self.word_work(length, is_enumerated), by_memory)
         return self.backend.cost.filled(max(int(size), 1))  # rounded up, as the backend may run words in groups
 
     @property
@@ -291,3 +293,14 @@ class AccuracyTest:
         return Accuracy(
             length, whole.share, whole.samples, whole.low, whole.high, by_label, words, wrong, count / words, best
         )
+
+
+def _allowed_moves(spec: Spec, states: np.ndarray, limit: float) -> tuple[np.ndarray, ...] | None:
+    """Return the index in `states` and the symbol of every allowed move, or None as soon as they exceed `limit`."""
+    step, found, count = max(BATCH_MOVES // len(spec.alphabet), 1), [], 0
+    for first in range(0, len(states) or 1, step):
+        rows, symbols = spec.allowed(states[first : first + step]).nonzero()
+        if (count := count + len(rows)) > limit:
+            return None
+        found.append((rows + first, symbols))
+    return tuple(map(np.concatenate, zip(*found)))
