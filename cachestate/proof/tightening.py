@@ -109,12 +109,13 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
     grouped = directions.new_zeros(len(rows), LANES, *directions.shape[1:])
     grouped[group, slot] = (directions[:, :, None] @ axes)[:, :, 0]
     attention, highest = [batch.activations.attention[block] for block in blocks], []
-    for part in attention[-1].chunks(len(rows)):  # a few at a time, to save memory
+    is_joint = len(blocks) > 1
+    for part in attention[-1].chunks(len(rows), keeps_terms=is_joint):  # a few at a time, to save memory
         head_bounds = [  # [block] an upper bound on each head's output; `highest()` bounds their sum
-            block_attention.along(rows[part], block_directions, keeps_terms=len(blocks) > 1)
+            block_attention.along(rows[part], block_directions, keeps_terms=is_joint)
             for block_attention, block_directions in zip(attention, grouped[part].unbind(2))
         ]
-        joint = [joint_upper_bound(head_bounds)] if len(blocks) > 1 else []
+        joint = [joint_upper_bound(head_bounds)] if is_joint else []
         highest.append(torch.stack([bounds.highest() for bounds in head_bounds] + joint, 2))
     return corners - torch.cat(highest)[group, slot]
 

@@ -298,7 +298,7 @@ class AccuracyTest:
 def _allowed_moves(spec: Spec, states: np.ndarray, limit: float) -> tuple[np.ndarray, ...] | None:
     """Return the index in `states` and the symbol of every allowed move, or None as soon as they exceed `limit`."""
     step, found, count = max(BATCH_MOVES // len(spec.alphabet), 1), [], 0
-    for first in range(0, len(states) or 1, step):
+    for first in range(0, len(states) or 1, step):  # at least once, so that no states give empty arrays
         rows, symbols = spec.allowed(states[first : first + step]).nonzero()
         if (count := count + len(rows)) > limit:
             return None

@@ -188,13 +188,14 @@ class Attention:
         # Each job is followed by its opposite, with which it shares half of the work.
         jobs = torch.stack([grouped, -grouped], 2).flatten(0, 2)
         rows = (np.arange(len(grouped)) if rows is None else rows).repeat(2 * grouped.shape[1])
-        parts = [slice(None)] if jobs.is_cpu else self.chunks(len(jobs))  # a processor holds one job's terms at a time
-        bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in parts])
+        bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in self.chunks(len(jobs))])
         upper, opposite = bounds.view(len(directions), -1, 2, LANES).unbind(2)
         return -opposite.flatten(1)[:, :count], upper.flatten(1)[:, :count]
 
-    def chunks(self, jobs: int) -> list[slice]:
+    def chunks(self, jobs: int, keeps_terms: bool = False) -> list[slice]:
         """Split that many jobs into chunks whose terms fit in `TERM_FLOATS`."""
+        if self.prob.is_cpu and not keeps_terms:  # the compiled loop holds only one job's terms at a time
+            return [slice(None)]
         step = max(TERM_FLOATS // (LANES * self.prob.shape[1]), 1)
         return [slice(start, start + step) for start in range(0, jobs, step)]
 

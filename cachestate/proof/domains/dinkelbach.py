@@ -152,50 +152,24 @@ def _levels(
     """
     # Each edge's vertices and entry, a mask [row, edge], each job's row, and its range [job, 2] of end vertices.
     source, target, entry, usable, rows, last = paths
-    d_head, own_slot, bundle_count, is_opposite, zero = boxes.shape[2] // 2, 0, 0, False, broadcast(0.0)
+    dag, own_slot, bundle_count, is_opposite, zero = (source, target, entry, usable), 0, 0, False, broadcast(0.0)
     for job in range(len(rows)):
         row = rows[job]
         has_same_row = job > 0 and row == rows[job - 1]
         is_opposite = has_same_row and not is_opposite and _are_opposite(along[job], along[job - 1])
         if not has_same_row:
-            own_slot, bundle_count = _pack(
-                (source, target, entry, usable), row, is_used, min_weight, max_weight, packed
-            )
+            own_slot, bundle_count = _pack(dag, row, is_used, min_weight, max_weight, packed)
         graph = packed.bundles[:bundle_count], packed.edges, own_slot, last[job]
         for slot in range(own_slot + 1):
             store(job_terms, slot, zero)
         for head in range(len(levels)):
-            weights, level, start = packed.weights[head], levels[head], zero
-            for axis in range(d_head):
-                for lane in range(LANES):
-                    directions[axis, lane] = along[job, lane, head, axis]
-                    directions[d_head + axis, lane] = abs(along[job, lane, head, axis])
-            for axis in range(d_head):
-                start = start + broadcast(guess[head, row, axis]) * load(directions, axis)
-            values, opposite_values = both_values[head, int(is_opposite)], both_values[head, 1]
-            for slot in range(0 if is_opposite else own_slot + 1):
-                centre, radius = zero, zero
-                box = boxes[head, packed.entries[slot]] if slot < own_slot else own[head, row]
-                for axis in range(d_head):
-                    centre = centre + broadcast(box[axis]) * load(directions, axis)
-                    radius = radius + broadcast(box[np.uint64(d_head + axis)]) * load(directions, d_head + axis)
-                store(values, slot, centre + radius)
-                store(opposite_values, slot, radius - centre)
-            store(directions, 2 * d_head, start)
-            store(level, job, start)
-
-            is_first = is_open = is_bounded[job]
-            while is_open:  # the first pass also lowers a level that is too high
-                _best_path(graph, weights, values, load(level, job), best, total)
-                is_open = False
-                for lane in range(LANES):
-                    if is_first or best[-1, lane] > 0:
-                        step = best[-1, lane] / total[-1, lane]
-                        ratio = level[job, lane] + (step if abs(step) < np.inf else 0.0)
-                        level[job, lane] = ratio + OVERSHOOT * abs(ratio - directions[-1, lane]) + pad[head, job, lane]
-                        is_open = True
-                is_first = False
-
+            weights, values, level = packed.weights[head], both_values[head, int(is_opposite)], levels[head]
+            _set_directions(along[job], head, guess[head, row], directions)
+            if not is_opposite:
+                _set_values(boxes[head], packed.entries[:own_slot], own[head, row], directions, both_values[head])
+            store(level, job, load(directions, len(directions) - 1))
+            if is_bounded[job]:
+                _raise_level(graph, weights, values, pad[head, job], directions[-1], level[job : job + 1], best, total)
             store(level, job, load(level, job) + load(pad[head], job))
             for slot in range(own_slot + 1):
                 term, _ = _term(weights, values, slot, load(level, job))
@@ -212,14 +186,67 @@ def _levels(
 
 
 @inner
+def _set_directions(along: FloatArray, head: int, guess: FloatArray, directions: FloatArray) -> None:
+    """Fill `directions` for one head, from a job's `along` [lane, head, d_head] and the head's `guess` [d_head]."""
+    d_head, start = len(guess), broadcast(0.0)
+    for axis in range(d_head):
+        for lane in range(LANES):
+            directions[axis, lane] = along[lane, head, axis]
+            directions[d_head + axis, lane] = abs(along[lane, head, axis])
+    for axis in range(d_head):
+        start = start + broadcast(guess[axis]) * load(directions, axis)
+    store(directions, 2 * d_head, start)
+
+
+@inner
+def _set_values(
+    boxes: FloatArray, entries: np.ndarray, own: FloatArray, directions: FloatArray, both_values: FloatArray
+) -> None:
+    """Fill one head's `both_values` [2, slot, lane], from the `boxes` of those `entries` and then the `own` box."""
+    d_head, values, opposite_values = len(own) // 2, both_values[0], both_values[1]
+    for slot in range(len(entries) + 1):
+        box, centre, radius = boxes[entries[slot]] if slot < len(entries) else own, broadcast(0.0), broadcast(0.0)
+        for axis in range(d_head):
+            centre = centre + broadcast(box[axis]) * load(directions, axis)
+            radius = radius + broadcast(box[np.uint64(d_head + axis)]) * load(directions, d_head + axis)
+        store(values, slot, centre + radius)
+        store(opposite_values, slot, radius - centre)
+
+
+@inner
+def _raise_level(
+    graph: tuple[Any, ...],
+    weights: FloatArray,
+    values: FloatArray,
+    pad: FloatArray,
+    start: FloatArray,
+    level: FloatArray,
+    best: FloatArray,
+    total: FloatArray,
+) -> None:
+    """Raise one head's `level` [1, lane] from `start` [lane], until no path has a positive sum of terms."""
+    is_first = is_open = True
+    while is_open:  # the first pass also lowers a level that is too high
+        _best_path(graph, weights, values, load(level, 0), best, total)
+        is_open = False
+        for lane in range(LANES):
+            if is_first or best[-1, lane] > 0:
+                step = best[-1, lane] / total[-1, lane]
+                ratio = level[0, lane] + (step if abs(step) < np.inf else 0.0)
+                level[0, lane] = ratio + OVERSHOOT * abs(ratio - start[lane]) + pad[lane]
+                is_open = True
+        is_first = False
+
+
+@inner
 def _pack(
-    edges: PathArrays, row: int, is_used: BoolArray, min_weight: FloatArray, max_weight: FloatArray, packed: _Row
+    dag: PathArrays, row: int, is_used: BoolArray, min_weight: FloatArray, max_weight: FloatArray, packed: _Row
 ) -> tuple[int, int]:
     """Fill `packed` for one row, and return the slot of its own entry and the number of its bundles.
 
-    `edges` holds every edge's source, target and entry, and the mask [row, edge] of those that each row uses.
+    `dag` holds every edge's source, target and entry, and the mask [row, edge] of those that each row uses.
     """
-    source, target, entry, usable = edges
+    source, target, entry, usable = dag
     # `list_marked` writes the indices at which a mask is set, and returns their number.
     own_slot, bundles, count = list_marked(is_used[row], packed.entries), packed.bundles, 0
     packed.entries[own_slot] = is_used.shape[1]

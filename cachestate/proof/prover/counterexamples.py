@@ -22,7 +22,7 @@ from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
 from cachestate.proof.margins import Margins
-from cachestate.proof.prover.influence import margin_shifts
+from cachestate.proof.prover.influence import LetterShifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
@@ -60,7 +60,7 @@ def extreme_words(bounds: Bounds, conditions: Conditions, batch: PropagatedBatch
     Viterbi pass then finds the word with the highest total for each of up to `MAX_STAGES` of the region's stages.
     """
     task, regions = bounds.backend.task, batch.regions
-    positions, scores = int(regions.position[0]), -margin_shifts(batch, slopes[None])[0]
+    positions, scores = int(regions.position[0]), -LetterShifts(batch).of_margin(slopes[None])[0]
     # Only the word's symbols are free, not the fixed prompt and suffix around it. The last column of `scores`
     # [position, symbol + 1] stands for those fixed tokens, and is dropped.
     free = slice(len(task.tokens.prompt), positions - max(len(task.tokens.suffix) - 1, 0))

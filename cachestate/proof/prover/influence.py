@@ -21,50 +21,60 @@ from cachestate.util.arrays import BoolArray, FloatArray
 MIN_SHARE = 1e-12  # of the attention, for all other positions together; a smaller share is lost in rounding
 
 
-def first_block_shifts(batch: PropagatedBatch, directions: Tensor) -> FloatArray:
-    """Return the first block's shifts [region, position, letter, direction] along `directions`.
+class LetterShifts:
+    """The shifts of every letter at every position, for the regions of one batch.
 
-    Those are [region, direction, d_model]. Let a head read r on average, and let a position have the share S of its
-    attention. If that position's letter has the weight w and the value v, the read moves by w (v - r), less the mean of
-    that over the letters, and divided by 1 - S + w. The divisor matters for a head that attends sharply.
+    Let a head of the first block read r on average, and let a position have the share S of its attention. If that
+    position's letter has the weight w and the value v, the read moves by w (v - r), less the mean of that over the
+    letters, and divided by 1 - S + w. The divisor matters for a head that attends sharply.
     """
-    rows, row = np.unique(batch.row, return_inverse=True)
-    attention, present = batch.activations.attention[0][rows], batch.activations.present[rows]
-    table, prob, shape = attention.table, attention.prob[:, :-1], present.shape[1:]
-    slot = torch.from_numpy((table.position * shape[1] + table.letter)[: prob.shape[1]]).to(prob.device)
 
-    def summed(by_entry: Tensor) -> Tensor:
-        total = by_entry.new_zeros(len(rows), shape[0] * shape[1], *by_entry.shape[2:])
-        return total.index_add_(1, slot, by_entry).unflatten(1, shape)
+    def __init__(self, batch: PropagatedBatch) -> None:
+        rows, row = np.unique(batch.row, return_inverse=True)
+        self.batch, self.present = batch, batch.activations.present[batch.row]
+        attention, shape = batch.activations.attention[0][rows], self.present.shape[1:]
+        table, prob = attention.table, attention.prob[:, :-1]
+        slot = torch.from_numpy((table.position * shape[1] + table.letter)[: prob.shape[1]]).to(prob.device)
 
-    chance = summed(prob)[..., None, None].clamp(min=1e-300)  # [row, position, letter, 1, 1]
-    share = summed(attention.share[..., :-1].permute(1, 2, 0))[..., None]  # [row, position, letter, head, 1]
-    pulls = summed(attention.shifts * prob[..., None]).unflatten(3, (len(attention.out), -1))
-    others = (1 - share.sum(2, keepdim=True)).clamp(min=MIN_SHARE)
-    shifts = (pulls / chance - pulls.sum(2, keepdim=True)) / (others + share / chance)
-    along = shifts.flatten(3).flatten(1, 2)[row] @ (attention.out.flatten(0, 1) @ directions.mT)
-    return _relative(along.unflatten(1, shape).cpu().numpy(), present[row, ..., None])
+        def summed(by_entry: Tensor) -> Tensor:
+            total = by_entry.new_zeros(len(rows), shape[0] * shape[1], *by_entry.shape[2:])
+            return total.index_add_(1, slot, by_entry).unflatten(1, shape)
 
+        chance = summed(prob)[..., None, None].clamp(min=1e-300)  # [row, position, letter, 1, 1]
+        share = summed(attention.share[..., :-1].permute(1, 2, 0))[..., None]  # [row, position, letter, head, 1]
+        pulls = summed(attention.shifts * prob[..., None]).unflatten(3, (len(attention.out), -1))
+        others = (1 - share.sum(2, keepdim=True)).clamp(min=MIN_SHARE)
+        shifts = (pulls / chance - pulls.sum(2, keepdim=True)) / (others + share / chance)
+        self.reads = shifts.flatten(3).flatten(1, 2)[row]  # [region, position x letter, head x d_head]
+        self.out = attention.out.flatten(0, 1)  # the output projection
 
-def margin_shifts(batch: PropagatedBatch, slopes: Tensor) -> FloatArray:
-    """Return the shifts [region, position, letter] of a linear bound on the margin.
+    def of_first_block(self, directions: Tensor) -> FloatArray:
+        """Return the shifts [region, position, letter, direction] of the first block's attention output.
 
-    `slopes` [region, block, axis] is the bound's gradient along the boxes' axes, with each box scaled to [-1, 1]. The
-    shifts are divided by the most that the bound can differ, within the boxes, from its value at their centres.
-    """
-    regions, present = batch.regions, batch.activations.present[batch.row]
-    by_axis = slopes / slopes.abs().sum((1, 2), keepdim=True) / ((regions.high - regions.low) / 2)
-    directions = by_axis.nan_to_num(0, 0, 0)[:, :, None] @ regions.axes  # [region, block, 1, d_model]
-    shifts = first_block_shifts(batch, directions[:, 0])[..., 0]
-    for block in range(1, directions.shape[1]):
-        shifts += _later_block_shifts(batch.attention(block), directions[:, block, 0], present)
-    return shifts
+        They are measured along `directions` [region, direction, d_model].
+        """
+        along = (self.reads @ (self.out @ directions.mT)).unflatten(1, self.present.shape[1:])
+        return _relative(along.cpu().numpy(), self.present[..., None])
+
+    def of_margin(self, slopes: Tensor) -> FloatArray:
+        """Return the shifts [region, position, letter] of a linear bound on the margin.
+
+        `slopes` [region, block, axis] is the bound's gradient along the boxes' axes, each scaled to [-1, 1]. The shifts
+        are divided by the most that the bound can differ, within the boxes, from its value at their centres.
+        """
+        regions = self.batch.regions
+        by_axis = slopes / slopes.abs().sum((1, 2), keepdim=True) / ((regions.high - regions.low) / 2)
+        directions = by_axis.nan_to_num(0, 0, 0)[:, :, None] @ regions.axes  # [region, block, 1, d_model]
+        shifts = self.of_first_block(directions[:, 0])[..., 0]
+        for block in range(1, directions.shape[1]):
+            shifts += _later_block_shifts(self.batch.attention(block), directions[:, block, 0], self.present)
+        return shifts
 
 
 def entry_shifts(attention: Attention, direction: Tensor) -> Tensor:
     """Return how far each entry [region, entry] moves the attention output along `direction` [region, d_model].
 
-    The estimate is that of `first_block_shifts`, with entries in place of letters. An unused entry gets 0.
+    The estimate is that of `LetterShifts`, with entries in place of letters. An unused entry gets 0.
     """
     prob, share = attention.prob[:, :-1], attention.share[..., :-1]
     position = torch.from_numpy(attention.table.position[: prob.shape[1]]).to(prob.device)

@@ -23,7 +23,7 @@ from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
 from cachestate.proof.prover import edge_splits
-from cachestate.proof.prover.influence import first_block_shifts, margin_shifts
+from cachestate.proof.prover.influence import LetterShifts
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split
 from cachestate.util.arrays import BoolArray, FloatArray
 
@@ -84,11 +84,12 @@ def choose(
     # words. So such axes count only where letters are needed.
     is_counted = bounds.to_device(~regions.is_cut[:, 0] | needs_letters[:, None])
     scaled_axes = regions.axes[:, 0] * (is_counted * effects[:, 0] / half[:, 0].clamp(min=1e-300))[..., None]
-    moved = first_block_shifts(batch, scaled_axes)  # [region, position, letter, axis]
+    shifts = LetterShifts(batch)
+    moved = shifts.of_first_block(scaled_axes)  # [region, position, letter, axis]
     if slopes is not None:
         weight = np.where(needs_letters, NEEDED_MARGIN_WEIGHT, MARGIN_WEIGHT)[:, None, None]
-        moved = np.concatenate([moved, (weight * margin_shifts(batch, slopes))[..., None]], 3)
-    position, letter_gain, sides = _letter_splits(moved, batch.activations.present[batch.row])
+        moved = np.concatenate([moved, (weight * shifts.of_margin(slopes))[..., None]], 3)
+    position, letter_gain, sides = _letter_splits(moved, shifts.present)
     # `groups` is 1 if all heads share one box.
     has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0) & (bounds.heads[0].groups == 1)
     factor = np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
