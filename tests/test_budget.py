@@ -14,6 +14,7 @@ from cachestate.util.budget import Budget, generator
 from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
+TWO_BLOCKS = RING.parent / "two_blocks.pt"
 
 
 def slow_clock(monkeypatch, step):
@@ -78,3 +79,16 @@ def test_each_stage_draws_its_own_numbers(monkeypatch):
     assert generator(0, "sampling").random() == generator(0, "sampling").random() != generator(0, "searching").random()
     sampled = [cs.extract(RING, max_length=12, seconds=seconds).agreement[-1] for seconds in (4, 8)]
     assert sampled[0] == sampled[1] and sampled[0].samples and sampled[0].share < 1
+
+
+def test_the_exhaustive_test_gets_the_time_that_the_work_left(monkeypatch):
+    def report(seconds, schedule):
+        return cs.evaluate(TWO_BLOCKS, "zoo:even_pairs", max_length=23, seconds=seconds, schedule=schedule).report
+
+    slow_clock(monkeypatch, 1e-9)  # a very fast machine
+    monkeypatch.setattr("cachestate.verification.exhaustive.planner.MIN_TIMED_SECONDS", 0)
+    schedule = Schedule().without("bounds")
+    stages = tuple(stage for stage in schedule.label_stages if not stage.uses_spare_time)
+    by_work, by_time = report(0.5, Schedule(label_stages=stages)), report(0.5, schedule)
+    assert by_work["expect"]["exact_length"] < by_time["expect"]["exact_length"] == 23
+    assert by_time["capped"] and not by_work["capped"] and not report(60, schedule)["capped"]

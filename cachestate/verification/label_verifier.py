@@ -94,6 +94,8 @@ class LabelVerifier(Verifier):
                 self.evidence += self.compare_observations(budget)
             case "sampling":
                 self.evidence += self.sample(budget)
+            case "exhaustive" if stage.uses_spare_time:
+                self.test_in_spare_time(budget)
             case "exhaustive":
                 # It goes in front, so that its counterexample is preferred to others of the same length.
                 self.evidence[:0] = self.test_exhaustively(budget)
@@ -173,6 +175,16 @@ class LabelVerifier(Verifier):
         # Checking a certificate by enumeration runs the words again, up to a limit, so the proof stops at that limit.
         margins = stage.margins[: checkable_length(stage.moves, len(stage.margins) - 1) + 1]
         return [*evidence, proof_from_margins(self.backend, hypothesis, "enumeration", dict(enumerate(margins)))]
+
+    def test_in_spare_time(self, budget: Budget) -> None:
+        """Continue the exhaustive test, with the work that it can do in the remaining time at its measured speed."""
+        if self.exhaustive is None or self.exhaustive.hypothesis is not self.spec:  # an unrolled table would be rebuilt
+            return
+        before = self.result()
+        self.evidence[:0] = self.test_exhaustively(budget.within(work=self.exhaustive.work_in_time(budget)))
+        after = self.result()
+        if (after.exact_length, after.differing) != (before.exact_length, before.differing):
+            budget.note_cap()  # the result now depends on the clock
 
     def tabulated(self, length: int, budget: Budget) -> tuple[Hypothesis, int]:
         """Return the specification as a table, and the length (at most `length`) up to which that table is right.

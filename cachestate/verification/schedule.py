@@ -59,8 +59,10 @@ LABEL_STAGES = (
     Stage("bounds", 0.5, proof_share=0.85),  # half is kept for the exhaustive test, unless a proof is under way
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it
     Stage("long bounds", 0.9),  # it runs only if the earlier stages finished, and left their budget
-    # A fast machine has time left when the work is spent. An unfinished proof gets it, since it resumes at no cost.
+    # A fast machine has time left when the work is spent. It goes to a proof that is under way, and otherwise to the
+    # exhaustive test, since both resume where they stopped.
     Stage("bounds", 0.95, uses_spare_time=True),
+    Stage("exhaustive", 0.95, uses_spare_time=True),
 )
 # For `repair`, which fine-tunes a model in rounds, and verifies it after each. Any counterexample will do there, so
 # little is spent on finding the shortest.

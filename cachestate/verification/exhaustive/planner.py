@@ -111,12 +111,17 @@ class ExhaustiveTest:
     def furthest(self, counts: FloatArray, budget: Budget) -> int:
         """Return the greatest length that the budget affords, both in work and, once the speed is known, in time."""
         work = budget.work * self.executor.pace
-        if self.work_per_second is not None and budget.seconds_left is not None:
-            in_time = HEADROOM * budget.seconds_left * self.work_per_second  # with time to spare
-            if self.affordable(counts, in_time) < self.affordable(counts, work):
-                budget.note_cap()  # for the report: the clock, and not the work, limited this run
-                work = in_time
+        in_time = self.work_in_time(budget)
+        if in_time is not None and self.affordable(counts, in_time) < self.affordable(counts, work):
+            budget.note_cap()  # for the report: the clock, and not the work, limited this run
+            work = in_time
         return self.affordable(counts, work)
+
+    def work_in_time(self, budget: Budget) -> float | None:
+        """Return the work that fits before the deadline with time to spare, if there is one and the speed is known."""
+        if self.work_per_second is None or budget.seconds_left is None:
+            return None
+        return HEADROOM * budget.seconds_left * self.work_per_second
 
     def affordable(self, counts: FloatArray, work: float) -> int:
         """Return the greatest length that `work` pays for, including the shorter passes that lead up to it."""

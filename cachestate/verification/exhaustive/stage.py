@@ -115,6 +115,10 @@ class ExhaustiveStage:
             evidence += self.by_tree(beyond, budget)
         return evidence
 
+    def work_in_time(self, budget: Budget) -> float:
+        """Return the work that the test could be given for the budget's remaining time, or 0 if it was never timed."""
+        return (self.test.work_in_time(budget) or 0) / self.executor.pace if self.margins else 0
+
     def evidence(self) -> list[Evidence]:
         """Return what the test has found beyond the observations. A counterexample is run again at full precision."""
         test, wrong = self.test, self.test.wrong  # `wrong` has the differing words of the shortest length that has any
