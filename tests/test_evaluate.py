@@ -17,6 +17,7 @@ from worlds import grid, half_line, language_model, legal_words, moves_after
 import cachestate as cs
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.backends.construction import callable_backend
+from cachestate.backends.labels import in_pieces
 from cachestate.tasks.options import Options
 from cachestate.tasks.readout import Legal
 from cachestate.util import clock
@@ -268,3 +269,14 @@ def test_a_large_alphabet_takes_little_memory_to_count_and_to_sample():
         tracemalloc.stop()
     assert [(row["share"], row["samples"]) for row in report["expect"]["agreement"]] == [(1, None), (0, 10**5)]
     assert peak < 1e8  # listing the 27 million words of three symbols would take over 400 MB
+
+
+@pytest.mark.parametrize("labels", ["legal", "support"])
+def test_reading_logits_in_small_pieces_changes_no_result(monkeypatch, labels):
+    model = cs.train(world := half_line(), max_length=9, width=16, steps=0)
+    options = {"labels": labels, "lengths": range(10), "samples": 30, "failures": True, "schedule": BRIEF}
+    whole = cs.evaluate(model, world, **options)
+    monkeypatch.setattr("cachestate.backends.labels.PIECE_LOGITS", 50)
+    assert [len(piece) for piece in in_pieces([torch.zeros(5, 6, 4), torch.zeros(2, 60)])] == [2, 2, 1, 1, 1]
+    pieces = cs.evaluate(model, world, **options)
+    assert whole.failures and pieces.accuracy == whole.accuracy and pieces.counterexample == whole.counterexample

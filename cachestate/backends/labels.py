@@ -25,6 +25,8 @@ from cachestate.tasks.readout import Reading
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.budget import Budget
 
+PIECE_LOGITS = 2**17  # read at once; reading makes about ten copies in float64, of a megabyte each
+
 
 class LabelTable:
     """Assigns one index to each label that is met in a series of readings."""
@@ -49,13 +51,19 @@ class LabelTable:
         return ints([self.number(name) for name in reading.names])[reading.label]
 
 
+def in_pieces(batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Split batches of logits [word, ...] into pieces of at most `PIECE_LOGITS`, or of one word."""
+    for logits in batches:
+        yield from logits.split(max(PIECE_LOGITS // logits.shape[1:].numel(), 1))
+
+
 def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = None) -> LabelledWords:
     """Label every prefix of the words. A prefix that contains a forbidden symbol gets the sink's label."""
     task = backend.task
     table = LabelTable(task.readout.known_labels)
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
     shortest, done = 0 if task.has_empty_word else 1, 0
-    for logits in backend.prefix_batches(words, budget):
+    for logits in in_pieces(backend.prefix_batches(words, budget)):
         rows = slice(done, done := done + len(logits))
         logits = _recheck_prefixes(backend, words[rows], logits, budget)[:, shortest:]
         labels[rows, shortest:] = table.numbers(task.readout.read(logits.flatten(0, 1))).reshape(logits.shape[:2])

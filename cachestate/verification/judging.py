@@ -20,7 +20,7 @@ from cachestate.automata.paths import NO_LABEL, LabelledWords
 from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.words import all_words
 from cachestate.backends.backend import Backend
-from cachestate.backends.labels import LabelTable, label_prefixes, label_words
+from cachestate.backends.labels import LabelTable, in_pieces, label_prefixes, label_words
 from cachestate.extractor.observations import Observations
 from cachestate.extractor.prefix_tree import observe_single_symbols
 from cachestate.tasks.readout import Legal
@@ -86,7 +86,7 @@ def _label_moves(
         return readout.margins(logits, torch.from_numpy(2.0 * is_legal[expected] - 1)).numpy()
 
     first, done = 0 if with_prefixes else words.shape[1], 0  # `first` is the length of the shortest prefix that is run
-    for batch in (
+    for batch in in_pieces(
         backend.prefix_batches(words, budget) if with_prefixes else [backend.word_logits(words, budget)[:, None]]
     ):
         rows, columns = (if_legal[trace.label_indices[done : done + len(batch), first:]] != NO_LABEL).nonzero()
