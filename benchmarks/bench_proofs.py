@@ -34,7 +34,7 @@ CAPS = {  # --seconds
     "taysir": 60,
 }
 DRAWN = "examples/two_blocks.pt", "repaired tomita4"
-LONGEST_WALK = 5  # seconds. Longer walks are reckoned from the last, by their numbers of words.
+LONGEST_WALK = 5  # seconds. Longer walks are extrapolated from the last, by their numbers of words.
 LONGEST_CHECK = 10**7  # words, in a certificate by enumeration that is checked here
 WIDE, WIDE_LENGTH = 256, 20
 
@@ -79,8 +79,8 @@ def walks(name: str) -> tuple[dict[int, float], int]:
             seconds[length] = timed(partial(walk, length), 2)[1]
             if seconds[length] > LONGEST_WALK:
                 break
-    reckoned = {longer: seconds[length] * words[longer] / words[length] for longer in range(length, len(words))}
-    return seconds | reckoned, length
+    extrapolated = {longer: seconds[length] * words[longer] / words[length] for longer in range(length, len(words))}
+    return seconds | extrapolated, length
 
 
 def wide_case() -> list:
@@ -106,9 +106,7 @@ def draw(bounds: dict[str, dict[int, float]], tried: dict[str, tuple[dict[int, f
         panel.plot(max(proved.values()), max(proved), "o", color=BLUE, markersize=4)
         lengths, times = np.array(list(seconds)), np.array(list(seconds.values()))
         panel.plot(times[lengths <= measured], lengths[lengths <= measured], color=ORANGE, label="trying every word")
-        panel.plot(
-            times[lengths >= measured], lengths[lengths >= measured], ":", color=ORANGE, label="the same, reckoned"
-        )
+        panel.plot(times[lengths >= measured], lengths[lengths >= measured], ":", color=ORANGE, label="extrapolated")
         panel.set(title=name, xlabel="seconds", xscale="log", xlim=(0.3, 600), ylim=(0, 50))
         panel.set_xticks([1, 10, 100, 600], ["1", "10", "100", "600"])
         panel.spines[["top", "right"]].set_visible(False)
