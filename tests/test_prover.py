@@ -21,6 +21,7 @@ from cachestate.automata.viterbi import Moves
 from cachestate.models.block import Affine
 from cachestate.pipeline.certification import certificate_data
 from cachestate.proof.cells import cells_of, merged
+from cachestate.proof.cubes import MAX_CUBES, Cubes
 from cachestate.proof.domains.dinkelbach import Reads
 from cachestate.proof.domains.scores import Boxes
 from cachestate.proof.domains.viterbi import Paths
@@ -150,8 +151,9 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, constrained, devic
             for word, place in itertools.product(range(len(paths)), range(positions)):
                 edge, own = paths[word, place], table.trellis.edges
                 is_copy = (own.source == edges.source[edge]) & (own.letter == edges.letter[edge])
-                present = np.eye(tables.trellis.letters, dtype=bool)[edges.letter[paths[word, None]]]
-                boxes = table.boxes[np.flatnonzero(is_copy & table.requirements.are_met(present)[0])]
+                base, on_path = tables.base_trellis, np.zeros((1, len(tables.base_trellis.edges)), bool)
+                on_path[0, base.matching(tables.trellis, edges[paths[word]])] = True
+                boxes = table.boxes[np.flatnonzero(is_copy & table.cubes.reached(base, on_path)[0])]
                 in_keys = (key[word, :, place, None] - boxes.key).abs() <= boxes.key_radius
                 in_values = (value[word, :, place, None] - boxes.value).abs() <= boxes.value_radius
                 assert (in_keys & in_values).all(2).all(0).any()
@@ -260,6 +262,35 @@ def test_the_requirements_of_entries_rule_out_just_the_letters_that_all_at_one_p
         groups = [allowed[is_usable & (position == at)] for at in set(position[is_usable])]
         assert (row == np.any([~group.any(0) for group in groups], 0)).all()
     assert found.any() and not found.all()
+
+
+@pytest.mark.parametrize("most", [1, 4, 3 * MAX_CUBES])
+@pytest.mark.parametrize("seed", range(8))
+def test_an_entry_is_reached_just_if_a_path_lies_in_one_of_its_cubes(seed, most):
+    """Past `MAX_CUBES`, more entries may be reached, but the same ones in whatever order the cubes are given."""
+    model, options, _, _ = with_a_planted_flaw(seed, 1)
+    rng, trellis = np.random.default_rng(seed), Trellis.of(backend_for(model, **options).task, random_moves(seed), 7)
+    edges, positions = trellis.edges, trellis.positions
+    edge = np.sort(rng.integers(len(edges), size=150))
+    entry = np.arange(len(edge)).repeat(rng.integers(1, most + 1, len(edge)))
+    is_free = (rng.random((len(entry), positions)) < 0.5) | (np.arange(positions) < seed % 4)
+    allowed = is_free[..., None] | (rng.random((len(entry), positions, 3)) < 0.5)
+    ends, may_use = rng.integers(positions + 1, size=8), rng.random((8, len(edges))) < 0.9
+    usable, _ = trellis.usable(ends, np.ones((8, trellis.stages), bool), np.ones((8, positions, 3), bool), may_use)
+
+    def reached(order):
+        halves = [(first, order[entry[order] // 75 == first // 75]) for first in (0, 75)]
+        parts = [Cubes.of(trellis, edge[a : a + 75], entry[own] - a, np.packbits(allowed[own], 1)) for a, own in halves]
+        return Cubes.joined(parts).reached(trellis, usable)
+
+    expected, at = np.zeros((len(ends), len(edge)), bool), edges.position[edge[entry]]
+    for row, end in enumerate(ends):
+        for path in (list(path) for path in paths_of(trellis, end) if may_use[row, list(path)].all()):
+            has_letters = allowed[:, np.arange(end), edges.letter[path]] | (np.arange(end) >= at[:, None])
+            expected[row, entry[has_letters.all(1) & np.isin(edge[entry], path)]] = True
+    found = reached(np.arange(len(entry)))
+    assert (found >= expected).all() and (most > MAX_CUBES or (found == expected).all())
+    assert (found == reached(rng.permutation(len(entry)))).all() and expected.any() and not found.all()
 
 
 def last_reads(network, tokens):

@@ -64,13 +64,13 @@ class Bounds:
         self.infer_letters(regions)
         # `usable` [region, edge] marks the edges on a region's paths, and `present` [region, position, symbol] their
         # symbols.
-        usable, word_counts = self.paths(0, regions, regions.allowed)
+        usable, word_counts = self.paths(0, regions)
         present, is_empty = self.tables[0].trellis.letters_on(usable), word_counts == 0
         for block in range(regions.low.shape[1]):
             if block:
                 outputs.append(self.output(block - 1, regions, x, attention[-1], rows))
                 x = self.block_input(block, outputs[-1])
-                usable, path_counts = self.paths(block, regions, present)
+                usable, path_counts = self.paths(block, regions, attention[0].usable)
                 is_empty |= path_counts == 0
             x, block_attention = self.attention(block, regions, usable, x)
             self.fit_boxes(block, block_attention, regions)
@@ -83,19 +83,19 @@ class Bounds:
         activations = Activations(word_counts, present, is_empty, streams, outputs, attention)
         return PropagatedBatch(regions, activations, rows)  # region i has row i of the activations
 
-    def paths(self, block: int, regions: Regions, letters: BoolArray) -> tuple[BoolArray, FloatArray]:
+    def paths(self, block: int, regions: Regions, in_first: BoolArray | None = None) -> tuple[BoolArray, FloatArray]:
         """Return which edges [region, edge] of a block's table lie on each region's paths, and the number of paths.
 
-        A region's paths reach one of its `stages` (automaton states) before the last token, and have only these
-        `letters` [region, position, symbol]. After the first block, an edge may have `requirements`: its bounds are
-        only for words with certain symbols at certain positions.
+        A region's paths reach one of its `stages` (automaton states) before the last token, and have only its `allowed`
+        letters. After the first block, an edge's bounds are only for the words in its `cubes`, so it is left out if the
+        region has none of those. That takes `in_first`, this method's mask for the first block.
         """
         table = self.tables[block]
         may_use = regions.allowed_edges(table.trellis, block == len(self.heads) - 1)
-        if table.requirements is not None:
-            are_met = table.requirements.are_met(letters)
-            may_use = are_met if may_use is None else may_use & are_met
-        return table.trellis.usable(regions.position, regions.stages, letters, may_use)
+        if table.cubes is not None and in_first is not None:
+            is_reached = table.cubes.reached(self.tables[0].trellis, in_first)
+            may_use = is_reached if may_use is None else may_use & is_reached
+        return table.trellis.usable(regions.position, regions.stages, regions.allowed, may_use)
 
     def infer_letters(self, regions: Regions) -> None:
         """Disallow, in place, the symbols that the requirements of a region's entries in the last table rule out.
@@ -106,8 +106,8 @@ class Bounds:
         table, rows = self.tables[-1], np.flatnonzero((regions.fitted_blocks == 0) & regions.edge_splits.astype(bool))
         rows = rows[[any(isinstance(split, EntrySplit) for split, _ in above) for above in regions.edge_splits[rows]]]
         if table.requirements and len(rows):
-            allowed = regions.allowed[rows]
-            usable, _ = self.paths(len(self.tables) - 1, regions[rows], allowed)
+            chosen, allowed = regions[rows], regions.allowed[rows]
+            usable, _ = self.paths(len(self.tables) - 1, chosen, self.paths(0, chosen)[0])
             regions.allowed[rows] = allowed & ~table.requirements.ruled_out(usable, table.position, allowed.shape[2])
 
     def block_input(self, block: int, output: Zonotope) -> Zonotope:

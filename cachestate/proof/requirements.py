@@ -4,8 +4,8 @@ A proof bounds a transformer's activations on many words at once. The words are 
 have *letters*: symbol indices, or one extra value for the fixed tokens that come before or after every word. An *entry*
 bounds the keys and values of some of the words that take one edge. Those words share their last few letters, and may
 have been singled out by their letters at earlier positions. The proof's branch and bound splits sets of words by
-letters too, and a set that cannot meet an entry's requirements leaves that entry out. So its splits also tighten the
-tables. In array shapes, a *row* is one such set of words.
+entries, and a set that must use certain entries can have only the letters that they allow. So such a split also narrows
+the earlier blocks. In array shapes, a *row* is one such set of words.
 """
 
 from __future__ import annotations
@@ -43,10 +43,6 @@ class Requirements:
         """Concatenate the entries of several groups."""
         letters, of_entry = zip(*((group.letters, group.of_entry) for group in groups))
         return Requirements(scipy.sparse.vstack(letters, "csr"), scipy.sparse.block_diag(of_entry, "csr"))
-
-    def are_met(self, present: BoolArray) -> BoolArray:
-        """Return which entries [row, entry] may be used by words with the letters `present` [row, position, letter]."""
-        return np.ascontiguousarray((self.of_entry @ (self._choices(present) == 0)).T == 0)
 
     def ruled_out(self, usable: BoolArray, position: np.ndarray, letters: int) -> BoolArray:
         """Return the letters [row, position, letter] that no word has if it uses only `usable` entries [row, entry].

@@ -25,6 +25,7 @@ from cachestate.proof.batches import batch_size, run_batches
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.cells import cells_of, merged
 from cachestate.proof.count_classes import CountClasses
+from cachestate.proof.cubes import Cubes
 from cachestate.proof.domains.attention import Table
 from cachestate.proof.domains.layers import Frame, Heads, SeparateHeads, orthonormal
 from cachestate.proof.domains.scores import Boxes
@@ -83,6 +84,7 @@ class _Entries:
     edges: Edges
     boxes: Boxes
     requirements: Requirements  # the letters that a word must have, by position, for each entry to apply to it
+    cubes: Cubes  # the same for each of an entry's pieces
 
 
 # Given a block and its pieces, returns a pair for each piece to split: its node in `Tables.forest`, and the split.
@@ -139,7 +141,8 @@ class Tables:
         no_entries = heads.out[:, :, :0].mT  # [head, 0, d_head], for the centres and radii of the keys and the values
         empty, boxes = np.zeros(0, np.int64), Boxes(*[no_entries] * 4)
         requirements = Requirements.of(self.trellis.allowed_before(edges := self.trellis.edges[:0]))
-        return Table(self.trellis.with_edges(edges), empty, empty, empty, boxes, requirements)
+        cubes = Cubes.of(self.base_trellis, empty, empty, np.packbits(self.trellis.allowed_before(edges), 1))
+        return Table(self.trellis.with_edges(edges), empty, empty, empty, boxes, requirements, cubes)
 
     def regions_of(self, trellis: Trellis, chosen: np.ndarray, block: int, node: np.ndarray | None = None) -> Regions:
         """Return one unsplit region for each chosen edge, with a box for each block before `block`.
@@ -232,23 +235,32 @@ class Tables:
         starts = np.searchsorted(cell[order], np.arange(cell.max() + 1))
         edges = self.trellis.edges[edge[order[starts]]]
         letters = self.trellis.allowed_before(edges)
+        cubes = np.arange(len(edges)), np.packbits(letters, 1)
         if allowed is not None:
+            cubes = cell, allowed
             # A region's letters are those before its edge, so a split at any other position divides no words.
             is_later = np.arange(self.trellis.positions) >= edges.position[:, None]
             in_some_piece = np.unpackbits(np.bitwise_or.reduceat(allowed[order], starts), 1, self.trellis.positions)
             letters &= (in_some_piece > 0) | is_later[..., None]
         letters[np.arange(len(edges)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
-        return _Entries(edges, merged(pieces, cell), Requirements.of(letters))
+        base = self.base_trellis
+        return _Entries(
+            edges,
+            merged(pieces, cell),
+            Requirements.of(letters),
+            Cubes.of(base, base.matching(self.trellis, edges), *cubes),
+        )
 
     def append(self, block: int, new: Sequence[_Entries]) -> None:
         """Add entries to the end of a block's table."""
         table = self.tables[block]
-        assert table.requirements is not None
+        assert table.requirements is not None and table.cubes is not None
         edges = sum((part.edges for part in new), table.trellis.edges)
         boxes = Boxes.joined([table.boxes, *(part.boxes for part in new)])
         requirements = Requirements.joined([table.requirements, *(part.requirements for part in new)])
+        cubes = Cubes.joined([table.cubes, *(part.cubes for part in new)])
         trellis, entry = self.trellis.with_edges(edges), np.arange(len(edges))
         is_bounded = torch.stack([part.isfinite().all(2).all(0) for part in vars(boxes).values()]).all(0)  # [entry]
         unbounded = np.append(table.unbounded, np.flatnonzero(~is_bounded.cpu().numpy()))
         boxes = Boxes(*(part.where(is_bounded[:, None], 0) for part in vars(boxes).values()))
-        self.tables[block] = Table(trellis, entry, edges.position, edges.letter, boxes, requirements, unbounded)
+        self.tables[block] = Table(trellis, entry, edges.position, edges.letter, boxes, requirements, cubes, unbounded)

@@ -111,6 +111,17 @@ class Trellis:
         """Return the number [edge] of the automaton's transition that each edge takes, as stage * letters + letter."""
         return self.stage[self.edges.source] * self.letters + self.edges.letter
 
+    def matching(self, other: Trellis, edges: Edges) -> np.ndarray:
+        """Return the edges [edge] that take the same steps as these `edges` of another trellis of the same words.
+
+        This trellis must have a window of 1, so that a position and a transition determine an edge.
+        """
+        steps = self.stages * self.letters
+        ours = self.edges.position * steps + self.transitions()
+        theirs = edges.position * steps + other.with_edges(edges).transitions()
+        order = np.argsort(ours)
+        return order[np.searchsorted(ours, theirs, sorter=order)]
+
     def allowed_before(self, edges: Edges) -> BoolArray:
         """Return which letters [edge, position, letter] may precede each edge, given those that its source records."""
         allowed = np.ones((len(edges), self.positions, self.letters), bool)
