@@ -25,7 +25,9 @@ from cachestate.util.arrays import BoolArray
 from cachestate.util.jit import in_place
 
 BITS = 64  # the cubes in one *group*, which share an integer
-MAX_CUBES = 16  # per entry; more are merged, which limits the cost of the pass and the memory
+ALL_CUBES = np.uint64(2**BITS - 1)
+# An entry with more cubes has them merged, to limit time and memory. A trained model then took under 1% more regions.
+MAX_CUBES = 16
 
 
 @dataclass(frozen=True)
@@ -46,31 +48,27 @@ class Cubes:
             trellis: The first block's trellis.
             edge: [entry] The edge that the entry's words take.
             entry: [cube] The entry that the cube belongs to. Every entry must have a cube.
-            allowed: [cube, position, letter] Its letters, with eight positions packed into each byte.
+            allowed: [cube, position, letter] Its letters, with eight positions packed into each byte. Only those before
+                its edge count.
         """
-        # In this order, neighbours in an entry share their first letters, so little is lost by merging them.
-        order = np.lexsort([*allowed.reshape(len(entry), np.prod(allowed.shape[1:])).T[::-1], entry])
-        entry, counts = entry[order], np.bincount(entry)
-        share = (np.arange(len(entry)) - np.searchsorted(entry, entry)) * MAX_CUBES // counts[entry]
-        firsts = np.unique(entry * MAX_CUBES + share, return_index=True)[1]
-        merged = np.bitwise_or.reduceat(allowed[order], firsts)
-        # The last cube is repeated to fill its group.
-        grouped = np.arange(len(firsts) + -len(firsts) % BITS).clip(max=len(firsts) - 1).reshape(-1, BITS)
-        letters, entry = np.unpackbits(merged[grouped], 2, trellis.positions), entry[firsts][grouped]
-        is_free = letters.all((1, 3)) & (
-            np.arange(trellis.positions) < trellis.edges.position[edge[entry]].min(1)[:, None]
-        )
-        permits = np.ascontiguousarray(np.packbits(np.moveaxis(letters, 1, 3), 3, "little")).view("<u8")[..., 0]
-        return Cubes(np.ascontiguousarray(permits), entry, edge[entry], is_free.argmin(1), len(edge))
+        entry, allowed = _merged(entry, allowed)
+        groups = -(-len(entry) // BITS)
+        members = np.arange(groups * BITS).clip(max=len(entry) - 1).reshape(groups, BITS)  # the last cube repeats
+        permits = np.empty((groups, trellis.positions, trellis.letters), np.uint64)
+        bit = np.uint64(1) << np.arange(BITS, dtype=np.uint64)
+        for group, cubes in enumerate(members):
+            permits[group] = np.einsum("c,cpl->pl", bit, np.unpackbits(allowed[cubes], 1, trellis.positions))
+        cube_edge = edge[entry[members]]
+        is_earlier = np.arange(trellis.positions) < trellis.edges.position[cube_edge].min(1, keepdims=True)
+        is_free = (permits == ALL_CUBES).all(2) & is_earlier  # [group, position]
+        return Cubes(permits, entry[members], cube_edge, is_free.argmin(1), len(edge))
 
     @staticmethod
     def joined(parts: Sequence[Cubes]) -> Cubes:
         """Concatenate the entries of several parts."""
         offsets = np.cumsum([0, *(part.entries for part in parts)]).tolist()
-        columns = zip(
-            *((part.permits, part.entry + first, part.edge, part.start) for part, first in zip(parts, offsets))
-        )
-        permits, entry, edge, start = map(np.concatenate, columns)
+        shifted = [(part.permits, part.entry + first, part.edge, part.start) for part, first in zip(parts, offsets)]
+        permits, entry, edge, start = map(np.concatenate, zip(*shifted))
         return Cubes(permits, entry, edge, start, offsets[-1])
 
     def reached(self, trellis: Trellis, usable: BoolArray) -> BoolArray:
@@ -83,6 +81,17 @@ class Cubes:
         first_edge, alive = np.searchsorted(edges.position, self.start), np.empty(len(trellis.stage), np.uint64)
         _reached(*links, trellis.first, self.permits, self.entry, self.edge, first_edge, usable, alive, reached)
         return reached
+
+
+def _merged(entry: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Enclose each entry's cubes in at most `MAX_CUBES`. The arguments and results are as `Cubes.of` takes them."""
+    # In lexicographic order, an entry's neighbouring cubes share their first letters, so merging them loses little.
+    order = np.lexsort([*allowed.reshape(len(entry), np.prod(allowed.shape[1:])).T[::-1], entry])
+    entry = entry[order]
+    rank = np.arange(len(entry)) - np.searchsorted(entry, entry)  # among the cubes of its entry
+    part = rank * MAX_CUBES // np.bincount(entry)[entry]
+    firsts = np.unique(entry * MAX_CUBES + part, return_index=True)[1]
+    return entry[firsts], np.bitwise_or.reduceat(allowed[order], firsts)
 
 
 @in_place  # compiled with numba
@@ -100,7 +109,11 @@ def _reached(
     alive: np.ndarray,
     reached: BoolArray,
 ) -> None:
-    """Fill `reached`. In `alive` [vertex], a cube's bit is set if a usable path with its letters leads there."""
+    """Fill `reached`. In `alive` [vertex], a cube's bit is set if a usable path with its letters leads there.
+
+    A group's pass runs from its `first_edge`, the first at its start position, to the last edge of its cubes.
+    Every usable edge can be reached from the trellis's start, so all cubes are alive where the pass begins.
+    """
     for group in range(len(permits)):
         start, end = position[first_edge[group]], 0
         for cube in range(BITS):
@@ -110,7 +123,7 @@ def _reached(
             continue
         for row in range(len(usable)):
             for vertex in range(first_vertex[start], first_vertex[position[end - 1] + 2]):
-                alive[vertex] = ~np.uint64(0) if vertex < first_vertex[start + 1] else np.uint64(0)
+                alive[vertex] = ALL_CUBES if vertex < first_vertex[start + 1] else np.uint64(0)
             for edge in range(first_edge[group], end):
                 if usable[row, edge]:
                     alive[target[edge]] |= alive[source[edge]] & permits[group, position[edge], letter[edge]]

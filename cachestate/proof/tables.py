@@ -235,21 +235,17 @@ class Tables:
         starts = np.searchsorted(cell[order], np.arange(cell.max() + 1))
         edges = self.trellis.edges[edge[order[starts]]]
         letters = self.trellis.allowed_before(edges)
-        cubes = np.arange(len(edges)), np.packbits(letters, 1)
-        if allowed is not None:
-            cubes = cell, allowed
+        base_edge = self.base_trellis.matching(self.trellis, edges)
+        if allowed is None:
+            cubes = Cubes.of(self.base_trellis, base_edge, np.arange(len(edges)), np.packbits(letters, 1))
+        else:
+            cubes = Cubes.of(self.base_trellis, base_edge, cell, allowed)
             # A region's letters are those before its edge, so a split at any other position divides no words.
             is_later = np.arange(self.trellis.positions) >= edges.position[:, None]
             in_some_piece = np.unpackbits(np.bitwise_or.reduceat(allowed[order], starts), 1, self.trellis.positions)
             letters &= (in_some_piece > 0) | is_later[..., None]
         letters[np.arange(len(edges)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
-        base = self.base_trellis
-        return _Entries(
-            edges,
-            merged(pieces, cell),
-            Requirements.of(letters),
-            Cubes.of(base, base.matching(self.trellis, edges), *cubes),
-        )
+        return _Entries(edges, merged(pieces, cell), Requirements.of(letters), cubes)
 
     def append(self, block: int, new: Sequence[_Entries]) -> None:
         """Add entries to the end of a block's table."""
