@@ -55,7 +55,7 @@ class Table:
     # The letters that a word needs, at each position, in order to use each entry. It is None for the first block, the
     # only one in which several edges may share an entry.
     requirements: Requirements | None = None
-    cubes: Cubes | None = None  # the same for each of the sets of words that were merged into an entry
+    cubes: Cubes | None = None  # those letters, separately for each set of words that was merged into an entry
     # The entries that have no bound. Their `boxes` are 0, since NaN would spread to the sets that do not use them.
     unbounded: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
