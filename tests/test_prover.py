@@ -153,7 +153,9 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, constrained, devic
                 is_copy = (own.source == edges.source[edge]) & (own.letter == edges.letter[edge])
                 base, on_path = tables.base_trellis, np.zeros((1, len(tables.base_trellis.edges)), bool)
                 on_path[0, base.matching(tables.trellis, edges[paths[word]])] = True
-                boxes = table.boxes[np.flatnonzero(is_copy & table.cubes.reached(base, on_path)[0])]
+                is_unmet = table.requirements.letters @ base.letters_on(on_path).ravel() == 0
+                are_met = table.requirements.of_entry @ is_unmet == 0
+                boxes = table.boxes[np.flatnonzero(is_copy & are_met & table.cubes.reached(base, on_path)[0])]
                 in_keys = (key[word, :, place, None] - boxes.key).abs() <= boxes.key_radius
                 in_values = (value[word, :, place, None] - boxes.value).abs() <= boxes.value_radius
                 assert (in_keys & in_values).all(2).all(0).any()

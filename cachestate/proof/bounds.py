@@ -88,7 +88,7 @@ class Bounds:
 
         A region's paths reach one of its `stages` (automaton states) before the last token, and have only its `allowed`
         letters. After the first block, an edge's bounds are only for the words in its `cubes`, so it is left out if the
-        region has none of those. That takes `in_first`, this method's mask for the first block.
+        region has none of those. For that test, `in_first` is the mask that this method gave for the first block.
         """
         table = self.tables[block]
         may_use = regions.allowed_edges(table.trellis, block == len(self.heads) - 1)

@@ -72,7 +72,7 @@ class Cubes:
         return Cubes(permits, entry, edge, start, offsets[-1])
 
     def reached(self, trellis: Trellis, usable: BoolArray) -> BoolArray:
-        """Return which entries [row, entry] have a cube that contains one of a row's paths.
+        """Return for each entry [row, entry] whether one of a row's paths takes its edge and lies in one of its cubes.
 
         `usable` [row, edge] marks the edges of the first block's `trellis` that lie on those paths.
         """
@@ -86,6 +86,7 @@ class Cubes:
 def _merged(entry: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Enclose each entry's cubes in at most `MAX_CUBES`. The arguments and results are as `Cubes.of` takes them."""
     # In lexicographic order, an entry's neighbouring cubes share their first letters, so merging them loses little.
+    # Sorting also gives a checker the same cubes as the prover, although it finds them in another order.
     order = np.lexsort([*allowed.reshape(len(entry), np.prod(allowed.shape[1:])).T[::-1], entry])
     entry = entry[order]
     rank = np.arange(len(entry)) - np.searchsorted(entry, entry)  # among the cubes of its entry
