@@ -121,6 +121,11 @@ class Tables:
         # Lists the prefixes by their counts of tokens, for a model in which those determine the first block's output.
         self.classes = CountClasses(backend.network, self.trellis, self.heads[1]) if resolution.counted else None
 
+    @property
+    def positions(self) -> int:
+        """The number of leading positions at which all tables are filled. The first block's is from the start."""
+        return min(self.filled[1:], default=self.trellis.positions)
+
     def frame(self, hint: FrameHint) -> Frame:
         """Complete a hint's directions to orthonormal axes, on the model's device."""
         parts = hint.origin, orthonormal(hint.keys), orthonormal(hint.values)

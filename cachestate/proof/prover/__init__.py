@@ -11,8 +11,8 @@ The words are the paths of the *trellis*, a layered DAG. Each vertex has a *stag
 the fixed tokens that follow a word have been read. The words of each length are divided into *cases*, whose words share
 their last token and their conditions. A case is split into subsets, its *regions*, until the margin bound of each is
 high enough, and *fails* if that takes too many. Each round builds finer `Tables` (bounds on the keys and values at each
-trellis edge) than the last, allows more regions per case, and takes up the unproved cases, shortest first. Once
-`FAILED_LENGTHS` lengths have a failed case, the round leaves all greater lengths to the next.
+trellis edge) than the last, allows more regions per case, and takes up the unproved cases, shortest first. Once one or two
+lengths have a failed case, the round leaves all greater lengths to the next.
 
 Nothing here has to be trusted. The splits are recorded as *hints*, from which a separate checker recomputes every bound
 when it reads the saved proof.
@@ -44,7 +44,6 @@ from cachestate.tasks.conditions import Conditions
 from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.executors import Executor, SerialExecutor
 
-FAILED_LENGTHS = 2  # once this many lengths have failed in a round, it skips all greater lengths
 FEW_STAGES = 8  # a case with at most this many stages can be divided into one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
 
@@ -110,8 +109,8 @@ class Prover:
             self.search = self.start_round(cases, budget)
 
         search = self.search
-        failed = np.unique(search.lengths[search.has_failed])
-        longest = failed[FAILED_LENGTHS - 1] if len(failed) >= FAILED_LENGTHS else self.goal
+        failed, enough = np.unique(search.lengths[search.has_failed]), search.level.failed_lengths
+        longest = failed[enough - 1] if len(failed) >= enough else self.goal
         ties = [length for length, reason in self.reasons.items() if reason == NEAR_TIE_REASON]
         # The round skips the cases that this mask leaves out.
         search.is_wanted = (search.lengths <= min(longest, self.goal)) & ~np.isin(search.lengths, ties)

@@ -23,11 +23,15 @@ class Level:
     lengths_ahead: int = 12  # how many word lengths are searched at once, so that easy ones share batches
     # Whether to bound each neuron's input over the attention outputs that words can give, and not a box around them.
     constrained: bool = False
+    # Once this many lengths have a failed case, the round leaves all greater lengths to the next. With 2, a single hard
+    # length does not send all longer ones to a far costlier round.
+    failed_lengths: int = 2
 
 
-# A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
+# A failed case restarts at the next level. That has far more effort, so the repeated work is a small share. The
+# first round stops at its first failed length: the second must then build its tables, at a few times the cost.
 LEVELS = (
-    Level(32, 0.15, 9, 1, 16),
+    Level(32, 0.15, 9, 1, 16, failed_lengths=1),
     Level(4096, 0.05, 16, 2, 128),
     Level(65_536, 0.02, 20, 3, 256),
     Level(524_288, 0.01, 23, 4, 256),

@@ -77,6 +77,8 @@ class RoundSearch:
     ) -> None:
         self.tables, self.refiner, self.conditions, self.cases, self.level = tables, refiner, conditions, cases, level
         self.lengths = np.array([case.length for case in cases])
+        # [case] the number of positions before its last token, for which it needs the tables
+        self.positions = np.array([tables.backend.task.encoding.token_count(case.length) - 1 for case in cases])
         self.states = final_states(tables.backend.task, conditions, cases)  # [case] an automaton state that it ends in
         self.forest, self.frontier = Forest(), Frontier()
         self.roots = self.forest.add_roots(len(cases))
@@ -116,12 +118,16 @@ class RoundSearch:
             self.begun = int(left[-1]) + 1
 
     def next_cases(self, budget: Budget) -> np.ndarray:
-        """Return the new cases within `lengths_ahead` of the shortest unsettled one, and fill the tables for them."""
+        """Return the new cases within `lengths_ahead` of the shortest unsettled one, and fill the tables for them.
+
+        The tables grow only once the frontier is empty. They then grow by many positions at once, which share batches,
+        and not at all if the cases before have failed and ended the round.
+        """
         is_near = self.is_wanted & (self.lengths - self.level.lengths_ahead < self.shortest)
-        if len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
-            tokens = self.tables.backend.task.encoding.token_count(int(self.lengths[left[-1]]))
-            self.tables.extend(tokens - 1, budget, self.refiner)
-        return left
+        left = self.begun + np.flatnonzero(is_near[self.begun :])
+        if len(left) and not self.frontier:
+            self.tables.extend(int(self.positions[left[-1]]), budget, self.refiner)
+        return left[self.positions[left] <= self.tables.positions]
 
     def step(self, budget: Budget) -> list[CloseCall]:
         """Bound and split the next batches, and return the words found to have too small a margin.
