@@ -11,7 +11,7 @@ from makers import backend_for, varied, with_a_planted_flaw
 from cachestate.models.block import HEAD_ACTIVATIONS as ACTIVATIONS
 from cachestate.models.block import Affine, Norm
 from cachestate.models.error_bounds import Relu, mean_drift, score_drift
-from cachestate.proof.domains.layers import block_output
+from cachestate.proof.domains.layers import Frame, Heads, block_output, orthonormal
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope, curvature
 from cachestate.util.arrays import ints
@@ -192,3 +192,25 @@ def test_a_softmax_drifts_no_further_than_its_bound():
         ratio = np.abs((other - weights) @ values) / mean_drift(skew, weights @ np.abs(values - weights @ values))
         tightest = max(tightest, ratio.max())
     assert 0.8 < tightest <= 1
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_queries_keys_and_values_in_a_frame_hold_the_models_own_and_little_else(seed):
+    """The weights are huge along each frame's first axis, so the model's rounding shows along the others."""
+    rng, block = np.random.default_rng(seed), backend_for(varied(seed)[0]).network.blocks[0]
+    axes = torch.from_numpy(orthonormal(rng.normal(size=(2, 1, block.d_head))))  # for the keys, and for the values
+    frame = Frame(
+        torch.from_numpy(rng.normal(size=(block.heads, block.d_head))), *axes[:, None].repeat(1, block.heads, 1, 1)
+    )
+    huge = {
+        name: Affine(own.weight + 1e6 * axis[:, 0].repeat(len(own.bias) // block.d_head), own.bias)
+        for name, own, axis in zip(["query", "key", "value"], [block.query, block.key, block.value], axes[[0, 0, 1]])
+    }
+    block, x, positions = replace(block, **huge), torch.from_numpy(rng.normal(size=(5, 6))), torch.arange(5)
+    query, key, value = (
+        part[0].repeat_interleave(block.heads // part.shape[1], 0) for part in block.project(x[None], positions)
+    )
+    wanted = query / block.d_head**0.5 @ frame.keys, (key - frame.origin[:, None]) @ frame.keys, value @ frame.values
+    for bound, true in zip(Heads(block, frame).project(Zonotope.point(x), positions), wanted):
+        middle, radius = bound.box_around()
+        assert ((true.flatten(0, 1) - middle).abs() <= radius).all() and radius.max() < 1e-3

@@ -66,26 +66,43 @@ class Heads:
         """
         block, frame, rows = self.block, self.frame, len(position)
         x = x if block.config.post_norm else x.normalised(block.norm1)
-        scaled = Affine(block.query.weight / block.d_head**0.5, block.query.bias / block.d_head**0.5)
-        query = self._by_head(x.mapped(scaled), block.heads)
-        key, value = (self._by_head(x.mapped(part), block.kv_heads) for part in (block.key, block.value))
+        projection, error = self._projection
+        projected = x.mapped(projection).widened(error(x.magnitude))
+        width = block.heads * block.d_head
+        query, key, value = (self._by_head(projected.columns(slice(i * width, (i + 1) * width))) for i in range(3))
         if block.config.positional_embedding_type == "rotary":
             units = torch.eye(block.d_head).to(x.centre)[:, None].expand(-1, rows, -1)
-            rotation = block.rotate(units, position).transpose(0, 1).repeat(block.heads, 1, 1)
-            query, key = (part.mapped(Affine(rotation, rotation.new_zeros(1))) for part in (query, key))
+            rotation = block.rotate(units, position).transpose(0, 1).expand(block.heads, -1, -1, -1)
+            if frame is not None:
+                rotation = frame.keys.mT[:, None] @ rotation @ frame.keys[:, None]
+            query, key = (part.mapped(Affine(rotation.flatten(0, 1), rotation.new_zeros(1))) for part in (query, key))
         if frame is not None:
-            keys, values = (axes.repeat_interleave(rows, 0) for axes in (frame.keys, frame.values))
-            origin = (frame.origin[:, None] @ frame.keys)[:, 0].repeat_interleave(rows, 0)
-            no_bias = torch.zeros_like(origin[:1, :1])
-            query, key, value = (
-                part.mapped(affine).widened(ROTATION_ERROR * part.magnitude.sum(1, keepdim=True))
-                for part, affine in (
-                    (query, Affine(keys, no_bias)),
-                    (key, Affine(keys, -origin)),
-                    (value, Affine(values, no_bias)),
-                )
-            )
+            key = key + Zonotope.point(-(frame.origin[:, None] @ frame.keys)[:, 0].repeat_interleave(rows, 0))
         return query, key, value
+
+    @cached_property
+    def _projection(self) -> tuple[Affine, Affine]:
+        """The map to queries, keys and values [3 * head * d_head] along the frame's axes, and one to its error.
+
+        The second takes a bound on the input's absolute values. In a head with weights W and bias b, every coordinate
+        is at most sum(|x| |W| + |b|) along any unit axis. The model's rounding, that of multiplying W by the axes, and
+        their departure from orthonormality are together at most `ROTATION_ERROR` times that.
+        """
+        block, frame = self.block, self.frame
+
+        def by_head(affine: Affine) -> Tensor:  # [head, d_model + 1, d_head]; heads that share keys each get a copy
+            matrix = torch.cat([affine.weight, affine.bias[None]]).unflatten(1, (-1, block.d_head)).transpose(0, 1)
+            return matrix.repeat_interleave(block.heads // len(matrix), 0)
+
+        def joined(matrices: Tensor) -> Affine:
+            matrix = matrices.transpose(0, 1).flatten(1)
+            return Affine(matrix[:-1], matrix[-1])
+
+        maps = torch.cat([by_head(block.query) / block.d_head**0.5, by_head(block.key), by_head(block.value)])
+        if frame is None:
+            return joined(maps), joined(torch.zeros_like(maps))
+        error = ROTATION_ERROR * maps.abs().sum(2, keepdim=True).expand_as(maps)
+        return joined(maps @ torch.cat([frame.keys, frame.keys, frame.values])), joined(error)
 
     def boxes(self, key: Zonotope, value: Zonotope) -> Boxes:
         """Return the bounding boxes [head, row, d_head] of keys and values from `project`."""
@@ -102,12 +119,11 @@ class Heads:
             ~(sees if mask is None else mask), -torch.inf
         )
 
-    def _by_head(self, x: Zonotope, heads: int) -> Zonotope:
-        """Split a projection into one set for each head and row. Heads that share keys and values each get a copy."""
+    def _by_head(self, x: Zonotope) -> Zonotope:
+        """Split a projection into one set for each head and row."""
 
         def split(part: Tensor) -> Tensor:
-            part = part.unflatten(-1, (heads, -1)).movedim(-2, 0)
-            return part[:, None].expand(-1, self.block.heads // heads, *part.shape[1:]).flatten(0, 2)
+            return part.unflatten(-1, (self.block.heads, -1)).movedim(-2, 0).flatten(0, 1)
 
         by_head = x.map_generators(split, split(x.centre), split(x.band), split(x.slack))
         rows = np.tile(np.arange(len(x.centre)), self.block.heads)
