@@ -169,6 +169,19 @@ def test_a_slow_function_is_priced_by_the_clock(monkeypatch):
     assert reached == [(True, False), (False, True)]
 
 
+def test_a_function_that_compiles_for_each_batch_size_is_not_priced_by_the_clock(monkeypatch):
+    elapsed, shapes = [0.0], set()
+    monkeypatch.setattr("time.perf_counter", lambda: elapsed[0])
+
+    def compiling(ids):
+        elapsed[0] += ids.shape not in shapes
+        shapes.add(ids.shape)
+        return parity(ids)
+
+    report = cs.extract(compiling, **NAMES, max_length=13).report
+    assert report["covered_length"] == 13 and not report["capped"]
+
+
 SCRIPT = """
 import torch
 from helper import NAMES as vocab

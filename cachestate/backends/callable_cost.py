@@ -38,6 +38,7 @@ LOOKUPS = "embedding", "__getitem__", "__get__"  # operations that touch only a 
 # runs mostly agree.
 MAX_SLOWDOWN = 4
 TIMED_ROWS = 8, 64, 512  # the batch sizes that are timed
+RETRIES = 2  # a call that seems too slow is timed again, since it may have compiled or been interrupted
 ENOUGH_SECONDS = 0.05  # a call this long gives a reliable time, so no larger batch is tried
 
 
@@ -74,15 +75,24 @@ def estimate_cost(function: CheckedFunction, layout: TokenLayout, length: int, m
     """
     length = max(min(length, layout.longest_word(TRIAL_TOKENS)), 1)
     cost = _counted_cost(function, layout.draw(1, length, np.random.default_rng(0)), memory)
-    # `batch_rows` (the largest batch) and `pass_work` take the new and the total tokens, which are equal with no cache.
+    # `batch_rows` (the largest batch) takes the new and the total tokens, which are equal with no cache.
     for rows in TIMED_ROWS:
         ids = layout.draw(rows, length, np.random.default_rng(0))
-        seconds = min(_seconds(function, ids) for _ in range(3))  # the first call may compile
+        seconds = _seconds(function, ids)
+        for _ in range(RETRIES):
+            if _is_too_slow(seconds, cost, ids):
+                seconds = min(seconds, _seconds(function, ids))
         if seconds > ENOUGH_SECONDS or rows >= cost.batch_rows(ids.shape[1], ids.shape[1]):
             break
-    while seconds * WORK_PER_SECOND > MAX_SLOWDOWN * cost.pass_work(rows, ids.shape[1], ids.shape[1]):
+    while _is_too_slow(seconds, cost, ids):
         cost = replace(cost, token_work=MAX_SLOWDOWN * cost.token_work, is_timed=True)
     return cost
+
+
+def _is_too_slow(seconds: float, cost: Cost, ids: np.ndarray) -> bool:
+    """Return whether a call on the token ids [row, position] took over `MAX_SLOWDOWN` times its estimate."""
+    rows, tokens = ids.shape
+    return seconds * WORK_PER_SECOND > MAX_SLOWDOWN * cost.pass_work(rows, tokens, tokens)
 
 
 def _counted_cost(function: CheckedFunction, ids: np.ndarray, memory: float) -> Cost:
