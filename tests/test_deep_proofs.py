@@ -1,6 +1,7 @@
 """Proofs of trained models as a user asks for them, and why a length stays open."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from makers import backend_for, untrained
 from oracles import SHARED, arrays, needs_shared
 
 import cachestate as cs
-from cachestate.proof.prover import Level, Prover
+from cachestate.proof.prover import LEVELS, Level, Prover
 from cachestate.tasks.conditions import conditions_of
 from cachestate.util import clock
 from cachestate.util.budget import WORK_PER_SECOND, Budget
@@ -59,6 +60,23 @@ def test_a_case_that_fails_in_the_last_round_is_a_loose_bound(monkeypatch, run):
     _, out, _ = run("extract", "m.pt", "--certify", "--report", "r.json", schedule=Schedule(certify_seconds=4))
     assert "loose bound" in reasons(json.loads(Path("r.json").read_text())).values()
     assert "the bounds are too loose" in out
+
+
+@evaluating()
+def test_tables_grow_by_many_positions_at_once_and_not_past_the_first_failure(monkeypatch):
+    first = replace(LEVELS[0], effort=16, tolerance=1.0, edges=1, lengths_ahead=4)
+    monkeypatch.setattr(Prover, "choose_levels", lambda *_: (first,))
+    w = arrays(model := untrained(0, 24, outputs="uv", normalization_type="LNPre"))
+    w["unembed.b_U"][0] += 30
+    backend = backend_for(cs.Transformer.from_weights(model.config, w))
+    prover = Prover(backend, conditions_of(backend.task, cs.Automaton("01", [[0, 0]], ["u"])), 24)
+    search, sizes = None, set()
+    while prover.step(Budget(), 1):
+        search = prover.search or search
+        sizes.add(search.tables.positions)
+    failed = search.lengths[search.has_failed].min()
+    assert 4 < failed <= 20 and set(range(1, failed)) <= set(prover.margins())
+    assert sorted(sizes) == list(range(4, failed + 4, 4))
 
 
 def test_near_ties_are_told_from_lengths_past_a_wrong_word():

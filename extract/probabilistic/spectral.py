@@ -17,7 +17,6 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from cachestate.automata.machine import Weighted
@@ -178,6 +177,7 @@ def _minimised(
     loss: Callable[[Tensor], Tensor], start: FloatArray, steps: int, work: float, budget: Budget
 ) -> FloatArray:
     """Minimise `loss` by L-BFGS, charging `work` per gradient. Raises `OutOfTime` if the budget is already spent."""
+    from scipy.optimize import minimize  # slow to import, and most runs do not need it
 
     def with_gradient(flat: FloatArray) -> tuple[float, FloatArray]:
         budget.spend(work)

@@ -11,8 +11,8 @@ The words are the paths of the *trellis*, a layered DAG. Each vertex has a *stag
 the fixed tokens that follow a word have been read. The words of each length are divided into *cases*, whose words share
 their last token and their conditions. A case is split into subsets, its *regions*, until the margin bound of each is
 high enough, and *fails* if that takes too many. Each round builds finer `Tables` (bounds on the keys and values at each
-trellis edge) than the last, allows more regions per case, and takes up the unproved cases, shortest first. Once one or two
-lengths have a failed case, the round leaves all greater lengths to the next.
+trellis edge) than the last, allows more regions per case, and takes up the unproved cases, shortest first. Once one
+or two lengths have a failed case, the round leaves all greater lengths to the next.
 
 Nothing here has to be trusted. The splits are recorded as *hints*, from which a separate checker recomputes every bound
 when it reads the saved proof.
