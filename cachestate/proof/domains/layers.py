@@ -19,7 +19,9 @@ from cachestate.models.network import Network
 from cachestate.proof.domains.scores import Boxes
 from cachestate.proof.domains.zonotope import TINY, Zonotope, scale_and_shift
 
-ROTATION_ERROR = 1e-12  # relative; exceeds the error from axes that are orthonormal only up to rounding
+# Relative to the magnitudes that enter a change of axes. It is 17 times a zonotope's `ROUNDING`, and so exceeds the
+# rounding of a few long sums, together with the error from axes that are orthonormal only up to rounding.
+ROTATION_ERROR = 1e-12
 
 
 @dataclass(frozen=True)
