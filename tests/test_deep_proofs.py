@@ -73,7 +73,7 @@ def test_tables_grow_by_many_positions_at_once_and_not_past_the_first_failure(mo
     search, sizes = None, set()
     while prover.step(Budget(), 1):
         search = prover.search or search
-        sizes.add(search.tables.positions)
+        sizes.add(search.tables.filled_positions)
     failed = search.lengths[search.has_failed].min()
     assert 4 < failed <= 20 and set(range(1, failed)) <= set(prover.margins())
     assert sorted(sizes) == list(range(4, failed + 4, 4))

@@ -122,8 +122,8 @@ class Tables:
         self.classes = CountClasses(backend.network, self.trellis, self.heads[1]) if resolution.counted else None
 
     @property
-    def positions(self) -> int:
-        """The number of leading positions at which all tables are filled. The first block's is from the start."""
+    def filled_positions(self) -> int:
+        """The number of leading positions at which all tables are filled. The first block's table is always full."""
         return min(self.filled[1:], default=self.trellis.positions)
 
     def frame(self, hint: FrameHint) -> Frame:

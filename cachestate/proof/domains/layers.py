@@ -84,23 +84,26 @@ class Heads:
 
     @cached_property
     def _projection(self) -> tuple[Affine, Affine]:
-        """The map to queries, keys and values [3 * head * d_head] along the frame's axes, and one to its error.
+        """Two affine maps: from x to its queries, keys and values in the frame, and from |x| to their rounding error.
 
-        The second takes a bound on the input's absolute values. In a head with weights W and bias b, every coordinate
-        is at most sum(|x| |W| + |b|) along any unit axis. The model's rounding, that of multiplying W by the axes, and
-        their departure from orthonormality are together at most `ROTATION_ERROR` times that.
+        Both have outputs [3 * head * d_head]. In a head with weights W and bias b, a projection x W + b is at most
+        S = sum(|x| |W| + |b|) along any unit axis. Three errors together are at most `ROTATION_ERROR` * S: the model's
+        own rounding, the rounding of W times the axes, and the axes' departure from orthonormality. Without a frame,
+        `Zonotope.mapped` already allows for the only one of these, the first, and the second map is 0.
         """
         block, frame = self.block, self.frame
 
-        def by_head(affine: Affine) -> Tensor:  # [head, d_model + 1, d_head]; heads that share keys each get a copy
+        def augmented(affine: Affine) -> Tensor:
+            """Return W above b [head, d_model + 1, d_head]. Heads that share keys and values each get a copy."""
             matrix = torch.cat([affine.weight, affine.bias[None]]).unflatten(1, (-1, block.d_head)).transpose(0, 1)
             return matrix.repeat_interleave(block.heads // len(matrix), 0)
 
         def joined(matrices: Tensor) -> Affine:
+            """Return the one map whose outputs are those of all the augmented matrices, side by side."""
             matrix = matrices.transpose(0, 1).flatten(1)
             return Affine(matrix[:-1], matrix[-1])
 
-        maps = torch.cat([by_head(block.query) / block.d_head**0.5, by_head(block.key), by_head(block.value)])
+        maps = torch.cat([augmented(block.query) / block.d_head**0.5, augmented(block.key), augmented(block.value)])
         if frame is None:
             return joined(maps), joined(torch.zeros_like(maps))
         error = ROTATION_ERROR * maps.abs().sum(2, keepdim=True).expand_as(maps)

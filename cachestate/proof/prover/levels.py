@@ -29,7 +29,8 @@ class Level:
 
 
 # A failed case restarts at the next level. That has far more effort, so the repeated work is a small share. The
-# first round stops at its first failed length: the second must then build its tables, at a few times the cost.
+# first round stops at its first failed length. The second then has to build finer tables anyway, and they serve the
+# longer words too.
 LEVELS = (
     Level(32, 0.15, 9, 1, 16, failed_lengths=1),
     Level(4096, 0.05, 16, 2, 128),

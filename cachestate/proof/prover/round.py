@@ -127,7 +127,7 @@ class RoundSearch:
         left = self.begun + np.flatnonzero(is_near[self.begun :])
         if len(left) and not self.frontier:
             self.tables.extend(int(self.positions[left[-1]]), budget, self.refiner)
-        return left[self.positions[left] <= self.tables.positions]
+        return left[self.positions[left] <= self.tables.filled_positions]
 
     def step(self, budget: Budget) -> list[CloseCall]:
         """Bound and split the next batches, and return the words found to have too small a margin.
